@@ -1,0 +1,6 @@
+"""Checkpoints in one format for every engine and layout: see docs/checkpoint-format.md."""
+
+from stretto.training.checkpoint.manager import Checkpoints
+from stretto.training.checkpoint.saved import Saved, read_weights
+
+__all__ = ["Checkpoints", "Saved", "read_weights"]

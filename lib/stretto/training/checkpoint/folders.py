@@ -1,0 +1,69 @@
+"""The folders under `run_dir/checkpoints`: their names and checksums, and how they appear and go."""
+
+import hashlib
+import itertools
+import os
+import re
+import shutil
+from pathlib import Path
+
+MANIFEST = "manifest.json"
+SUMS = "SHA256SUMS"
+DAMAGED = "DAMAGED"  # a note that keeps its folder from being pruned
+
+
+def listed(root: Path) -> list[Path]:
+    """The published checkpoints, newest first."""
+    matches = [(re.fullmatch(r"step-(\d+)(?:-(\d+))?", path.name), path) for path in root.glob("step-*")]
+    return [
+        path for *_, path in sorted(((int(m[1]), int(m[2] or 1), p) for m, p in matches if m), reverse=True)
+    ]
+
+
+def draft(root: Path, step: int) -> Path:
+    return root / f"step-{step:08d}.partial"
+
+
+def clear_drafts(root: Path) -> None:
+    for path in root.glob("step-*.partial"):
+        shutil.rmtree(path)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_sums(folder: Path) -> dict[str, str]:
+    lines = (folder / SUMS).read_text("ascii", "replace").splitlines()
+    return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+
+
+def publish(folder: Path, manifest: str, sums: dict[str, str]) -> None:
+    """Complete a draft and rename it, durably. A name that is taken, by a damaged one, gets a number."""
+    _write(folder / MANIFEST, manifest)
+    sums = {**sums, MANIFEST: checksum(folder / MANIFEST)}
+    _write(folder / SUMS, "".join(f"{digest}  {name}\n" for name, digest in sums.items()))
+    _sync(folder)
+    names = (folder.stem if n == 1 else f"{folder.stem}-{n}" for n in itertools.count(1))
+    folder.rename(next(path for path in map(folder.with_name, names) if not path.exists()))
+    _sync(folder.parent)
+
+
+def prune(root: Path, keep: int) -> None:
+    for path in [path for path in listed(root) if not (path / DAMAGED).exists()][keep:]:
+        path.rename(path.with_suffix(".partial"))  # so that a kill leaves no half under a good name
+    clear_drafts(root)
+
+
+def _write(path: Path, text: str) -> None:
+    path.write_text(text, "utf-8")
+    _sync(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,106 @@
+"""Writes and reads boxes through `torch.distributed.checkpoint`.
+
+Its own index, `.metadata`, is a pickle, which could run code. That file is left for PyTorch's tools; reading
+goes by a JSON index instead, and the tensors through `torch.load(weights_only=True)`.
+"""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import Size, Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from stretto.training.checkpoint.boxes import Box
+
+# For each key: "shape", "dtype", and "chunks" of "offsets", "sizes", "file", "start" and "bytes".
+Index = dict[str, dict[str, Any]]
+
+
+def write(folder: Path, boxes: list[Box], group: ProcessGroup | None) -> Index:
+    """Write every rank's host boxes, one file a rank. A rank's OSError is raised on all of them."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    # Copying ahead is for tensors on a GPU, and would open a context on the first card from this thread.
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    try:
+        metadata = dcp.save(
+            {}, storage_writer=writer, planner=_SavePlanner(boxes), process_group=group, no_dist=group is None
+        )
+    except dcp.CheckpointException as failure:
+        raise next(iter(failure.failures.values()))[0] from None
+    return _index(metadata)
+
+
+def read(folder: Path, index: Index, boxes: list[Box]) -> None:
+    """Fill the boxes from whichever chunks overlap them. Each rank reads by itself."""
+    items, places = [], {}
+    for number, box in enumerate(boxes):
+        entry = index[box.key]
+        chunks = [dcp.ChunkStorageMetadata(Size(c["offsets"]), Size(c["sizes"])) for c in entry["chunks"]]
+        stored = dcp.TensorStorageMetadata(TensorProperties(), Size(entry["shape"]), chunks)
+        # Boxes go by their number, because one rank can hold two of a key.
+        items += create_read_items_for_chunk_list(str(number), stored, [_chunk(box)])
+        for c in entry["chunks"]:
+            places[MetadataIndex(str(number), c["offsets"])] = _Place(c["file"], c["start"], c["bytes"])
+    reader = dcp.FileSystemReader(folder)
+    reader.set_up_storage_reader(dcp.Metadata({}, storage_data=places), is_coordinator=True)
+    reader.read_data(dcp.LoadPlan(items), _LoadPlanner(boxes)).wait()
+
+
+@dataclass
+class _Place:
+    """Where a chunk is, in the terms of `FileSystemReader`."""
+
+    relative_path: str
+    offset: int
+    length: int
+    transform_descriptors: None = None
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    """The default's global plan checks that the ranks' boxes tile each tensor."""
+
+    def __init__(self, boxes: list[Box]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.boxes = {MetadataIndex(box.key, box.offsets): box for box in boxes}
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for index, box in self.boxes.items():
+            data = TensorWriteData(_chunk(box), TensorProperties(box.values.dtype), Size(box.shape))
+            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+        return dcp.SavePlan(items)
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self.boxes[index].values
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, boxes: list[Box]) -> None:
+        super().__init__()
+        self.boxes = boxes
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self.boxes[int(index.fqn)].values
+
+
+def _chunk(box: Box) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(Size(box.offsets), box.values.shape)
+
+
+def _index(metadata: dcp.Metadata) -> Index:
+    index: Index = {}
+    for key, tensor in sorted(metadata.state_dict_metadata.items()):
+        assert isinstance(tensor, dcp.TensorStorageMetadata)
+        dtype = str(tensor.properties.dtype).removeprefix("torch.")
+        index[key] = {"shape": list(tensor.size), "dtype": dtype, "chunks": []}
+        for chunk in tensor.chunks:
+            place = metadata.storage_data[MetadataIndex(key, chunk.offsets)]
+            where = {"file": place.relative_path, "start": place.offset, "bytes": place.length}
+            index[key]["chunks"].append({"offsets": list(chunk.offsets), "sizes": list(chunk.sizes), **where})
+    return index

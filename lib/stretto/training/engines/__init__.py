@@ -1,0 +1,36 @@
+"""Engines own the weights, gradients and optimizer state, so that one loop serves every ZeRO stage."""
+
+import torch
+from torch import nn
+
+from stretto.errors import StrettoError
+from stretto.nn import Fill
+from stretto.training.engines.base import Engine
+from stretto.training.engines.plain import PlainEngine
+from stretto.training.mesh import Mesh
+from stretto.training.optim import OptimConfig
+
+__all__ = ["Engine", "PlainEngine", "build_engine"]
+
+
+def build_engine(
+    model: nn.Module,
+    fill: Fill,
+    mesh: Mesh,
+    optim: OptimConfig,
+    *,
+    dtype: torch.dtype = torch.float32,
+    zero: int = 0,
+    offload: bool = False,
+) -> Engine:
+    """Take over `model` on every rank. `fill` starts its meta parameters; real ones keep their values."""
+    if zero not in range(4):
+        raise StrettoError(f"parallel.zero={zero} is not a ZeRO stage. Use 0 (plain PyTorch), 1, 2 or 3.")
+    if zero == 0:
+        if offload:
+            raise StrettoError("Optimizer offload needs DeepSpeed. Set parallel.zero to 1, 2 or 3.")
+        return PlainEngine(model, fill, mesh, optim, dtype)
+    from stretto.training.engines.zero import ShardedOptimizerEngine, ShardedWeightsEngine
+
+    engine = ShardedWeightsEngine if zero == 3 else ShardedOptimizerEngine
+    return engine(model, fill, mesh, optim, dtype, zero, offload)

@@ -1,0 +1,124 @@
+"""Plain PyTorch data parallelism: every replica holds all state, in flat buffers."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from stretto.data import Batch
+from stretto.nn import Fill, LanguageModel, Shard
+from stretto.training.engines.base import Engine, adopt
+from stretto.training.engines.reducer import Reducer, RowReducer, buckets
+from stretto.training.engines.state import Family, Partition, Run
+from stretto.training.mesh import Mesh
+from stretto.training.optim import OptimConfig
+
+ALIGNMENT = 128  # elements; matrix kernels are slow on weights that do not start on a round address
+
+
+class PlainEngine(Engine):
+    """The host never waits for the device inside a step.
+
+    Each gradient is added to `sums[parameter]`, an fp32 view whose address never changes, and is then
+    dropped. So `backward` can be captured in a CUDA graph, and `step` reduces whatever is still unreduced.
+    """
+
+    def __init__(
+        self, model: nn.Module, fill: Fill, mesh: Mesh, optim: OptimConfig, dtype: torch.dtype
+    ) -> None:
+        super().__init__(model, mesh, optim, dtype)
+        self.partitions = []
+        self.weights: list[Tensor] = []  # for each family, in the model's dtype: the master itself in fp32
+        self.grads: list[Tensor] = []
+        self.sums: dict[nn.Parameter, Tensor] = {}
+        for family in self.families:
+            self._flatten(family, fill)
+        for shard in self.frozen:
+            adopt(shard.parameter, self._initial(shard, fill).to(dtype))
+        self.publish()
+        self.reducer: Reducer | None = None
+        self.rows: RowReducer | None = None
+        if mesh.dp_group is not None:
+            self._plan_reduction(mesh.dp_group)
+
+    def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
+        if last and self.reducer:
+            self.reducer.arm()
+        loss = self.backward(batch, scale)
+        if self.rows:
+            self.rows.touch(batch.ids)
+        return loss
+
+    def backward(self, batch: Batch, scale: float | Tensor) -> Tensor:
+        """One forward and backward pass. Unless `accumulate` was told `last`, replicas do not talk."""
+        loss = self._loss(batch) * scale
+        loss.backward()
+        return loss.detach()
+
+    @torch.no_grad()
+    def step(self, lr: float) -> Tensor:
+        if self.reducer:
+            self.reducer.finish()
+        if self.rows:
+            self.rows.finish()
+        norm = self._norm([[grad] for grad in self.grads], partitioned=False)
+        scale = self._clipping(norm)
+        self.updates += 1
+        for partition, grad, weight in zip(self.partitions, self.grads, self.weights, strict=True):
+            self._update(partition, grad, None if weight is partition.master else weight, lr, scale)
+            grad.zero_()
+        return norm
+
+    def publish(self) -> None:
+        for partition, weight in zip(self.partitions, self.weights, strict=True):
+            weight.copy_(partition.master)
+
+    def _flatten(self, family: Family, fill: Fill) -> None:
+        runs, end = [], 0
+        for shard, writes in zip(family.shards, self._deal(family.shards), strict=True):
+            size = math.prod(shard.local_shape)
+            runs.append(Run(shard, 0, slice(end, end + size), writes))
+            end += size + -size % ALIGNMENT
+        master = torch.zeros(end, dtype=torch.float32, device=self.mesh.device)
+        weight, grad = master.to(self.dtype), torch.zeros_like(master)
+        for run in runs:
+            parameter, shape = run.shard.parameter, run.shard.local_shape
+            master[run.place] = self._initial(run.shard, fill).flatten()
+            adopt(parameter, weight[run.place].view(shape))
+            self.sums[parameter] = grad[run.place].view(shape)
+            parameter.register_post_accumulate_grad_hook(self._collect)
+        self.partitions.append(Partition(family, master, runs))
+        self.weights.append(weight)
+        self.grads.append(grad)
+
+    def _collect(self, parameter: nn.Parameter) -> None:
+        grad, parameter.grad = parameter.grad, None
+        if grad is None:  # a custom Function may return none
+            return
+        if grad.is_sparse:  # as it is: coalescing would make the host wait for the number of rows
+            self.sums[parameter].index_put_(tuple(grad._indices()), grad._values().float(), accumulate=True)
+        else:
+            self.sums[parameter].add_(grad)
+        if self.reducer:
+            self.reducer.arrived(parameter)
+
+    def _plan_reduction(self, group: torch.distributed.ProcessGroup) -> None:
+        sparse = self._sparse_embedding()
+        if sparse is not None:
+            self.rows = RowReducer(sparse, self.sums[sparse.parameter], self.mesh)
+        found = []
+        for partition, grad in zip(self.partitions, self.grads, strict=True):
+            runs = partition.runs
+            cut = next((i for i, run in enumerate(runs) if run.shard is sparse), len(runs))
+            found += buckets(grad, runs[cut + 1 :]) + buckets(grad, runs[:cut])
+        self.reducer = Reducer(found, group)
+
+    def _sparse_embedding(self) -> Shard | None:
+        """The shard whose gradient is zero outside the rows that a batch's ids name, if there is one."""
+        model = self.model
+        if not (isinstance(model, LanguageModel) and model.embedding.sparse and not model.config.tied):
+            return None
+        return next(
+            (s for s in self.shards if s.parameter is model.embedding.weight and s.parameter in self.sums),
+            None,
+        )

@@ -1,0 +1,56 @@
+"""Training state in flat tensors, and where each stretch of them belongs in the model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stretto.nn import Shard
+
+
+@dataclass(frozen=True)
+class Part:
+    """Consecutive elements of a flattened local parameter, or of one of its Adam moments."""
+
+    kind: str  # "weights", "exp_avg" or "exp_avg_sq"
+    shard: Shard
+    start: int
+    values: Tensor  # [n], a view of live state
+    writes: bool  # True on exactly one of the ranks that hold these values
+
+
+@dataclass(frozen=True)
+class Family:
+    """Trainable parameters that the optimizer treats alike."""
+
+    shards: list[Shard]
+    decays: bool
+    replicated: bool  # every tensor-parallel rank holds the same values
+
+
+@dataclass(frozen=True)
+class Run:
+    """Elements `start` onwards of a flattened local parameter, which lie at `place` in a partition."""
+
+    shard: Shard
+    start: int
+    place: slice
+    writes: bool
+
+
+class Partition:
+    """This rank's share of a family's fp32 master weights and Adam moments: all of it without ZeRO."""
+
+    def __init__(self, family: Family, master: Tensor, runs: list[Run]) -> None:
+        self.family, self.master, self.runs = family, master, runs
+        self.exp_avg, self.exp_avg_sq = torch.zeros_like(master), torch.zeros_like(master)
+
+    def parts(self) -> Iterator[Part]:
+        for kind, flat in (
+            ("weights", self.master),
+            ("exp_avg", self.exp_avg),
+            ("exp_avg_sq", self.exp_avg_sq),
+        ):
+            for run in self.runs:
+                yield Part(kind, run.shard, run.start, flat[run.place], run.writes and run.shard.owner)
