@@ -1,0 +1,19 @@
+"""From data files to micro-batches: read, tokenise once, pack into rows, deal the rows to replicas."""
+
+from stretto.data.config import DataConfig
+from stretto.data.loader import Batch, Loader, Step, validation_batches
+from stretto.data.preparation import prepare
+from stretto.data.rows import Rows
+from stretto.data.tokenizer import Tokenizer, load_tokenizer
+
+__all__ = [
+    "Batch",
+    "DataConfig",
+    "Loader",
+    "Rows",
+    "Step",
+    "Tokenizer",
+    "load_tokenizer",
+    "prepare",
+    "validation_batches",
+]

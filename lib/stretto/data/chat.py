@@ -1,0 +1,81 @@
+"""Finds the assistant's words in a rendered conversation, for any chat template.
+
+An answer is what the template adds to the prompt that generation would have been given. That needs no
+`{% generation %}` marks, and training sees exactly the context that inference will.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+from stretto.data.records import Chat, Message
+from stretto.errors import StrettoError
+
+QUESTION = {"role": "user", "content": "question"}
+
+
+@dataclass
+class Marked:
+    """A document's text, and the ranges of its characters that are trained on."""
+
+    text: str
+    spans: list[tuple[int, int]]
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        """`tokenizer` is one of transformers' that has a template."""
+        self.tokenizer = tokenizer
+        self.eos = tokenizer.eos_token
+        added = (token.content for token in tokenizer.added_tokens_decoder.values())
+        self.markers = tuple(marker for marker in added if marker.strip())
+
+    def prompt(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+        """The text after which the assistant answers `messages`."""
+        return self.tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False)
+
+    def _transcript(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+        return self.tokenizer.apply_chat_template(messages, tools, tokenize=False)
+
+    @cached_property
+    def turn_end(self) -> str | None:
+        """The token that closes an answer, if the template writes one."""
+        answer = {"role": "assistant", "content": "\N{SNOWMAN}"}
+        after = self._transcript([QUESTION, answer]).rpartition(answer["content"])[2].lstrip()
+        return max((marker for marker in self.markers if after.startswith(marker)), key=len, default=None)
+
+    def documents(self, chat: Chat) -> list[Marked]:
+        """One document as a rule; a further one wherever the template rewrites what came before."""
+        documents: list[Marked] = []
+        for index, message in enumerate(chat.messages):
+            if message["role"] != "assistant" or index == 0:  # nothing prompts an opening greeting
+                continue
+            try:
+                prompt, answer = self._turn(chat.messages[:index], message, chat.tools)
+            except Exception as error:  # a template is a program, and may raise anything
+                raise StrettoError(
+                    f"{chat.place}: the chat template refuses message {index + 1} or one before it: {error}"
+                ) from None
+            earlier = documents.pop().spans if documents and prompt.startswith(documents[-1].text) else []
+            documents.append(Marked(prompt + answer, [*earlier, (len(prompt), len(prompt) + len(answer))]))
+        return documents
+
+    def _turn(self, history: list[Message], message: Message, tools: list[Any] | None) -> tuple[str, str]:
+        prompt, transcript = self.prompt(history, tools), self._transcript([*history, message], tools)
+        if transcript.startswith(prompt):
+            return prompt, self._close(transcript[len(prompt) :])
+        # Either the answer changed how the history is written (Mistral then drops the system message), or
+        # the prompt has a lead-in that transcripts lack (an opened <think>). A bare exchange shows which.
+        bare_prompt, bare = self.prompt([QUESTION], tools), self._transcript([QUESTION, message], tools)
+        shared = len(commonprefix([bare_prompt, bare]))
+        if QUESTION["content"] in bare_prompt[shared:]:
+            raise ValueError("its prompts and its transcripts differ too much to tell where an answer starts")
+        return prompt.removesuffix(bare_prompt[shared:]), self._close(bare[shared:])
+
+    def _close(self, answer: str) -> str:
+        """The answer up to the token at which generation stops; what follows that is never generated."""
+        if self.turn_end and self.turn_end in answer:
+            return answer[: answer.rindex(self.turn_end) + len(self.turn_end)]
+        answer = answer.rstrip()
+        return answer if self.turn_end and answer.endswith(self.markers) else answer + self.eos

@@ -1,0 +1,44 @@
+"""The `data.*` keys."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+from stretto.errors import StrettoError
+
+FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
+
+
+@dataclass
+class DataConfig:
+    train: Any = None  # file, folder, glob, hub data set or a list of them; null: the built-in text
+    valid: Any = None  # the same for validation; null: none, or the built-in text's held-out part
+    seq_len: int = 128  # tokens in one row of packed documents
+    tokenizer: str | None = None  # hub id or folder; null: the pretrained model's, or else bytes
+    cache_dir: str | None = None  # where tokenised data is kept; null: $STRETTO_CACHE or ~/.cache/stretto
+    text_field: str = "text"  # the field that holds plain text
+    prompt_field: str = "prompt"  # the field that holds a prompt, which is not trained on
+    completion_field: str = "completion"  # the field that holds the prompt's completion
+    messages_field: str = "messages"  # the field that holds a conversation
+    format: str | None = None  # text, jsonl, json, csv, tsv or parquet; null: by each file's name
+    encoding: str = "utf-8"  # of text, JSON and CSV files
+    delimiter: str = ","  # between the cells of a CSV file
+    subset: str | None = None  # which configuration of a hub data set
+    train_split: str = "train"  # which split of a hub data set in data.train
+    valid_split: str = "validation"  # which split of a hub data set in data.valid
+
+    def __post_init__(self) -> None:
+        if self.seq_len < 2:
+            raise StrettoError(f"data.seq_len={self.seq_len} leaves no room for a target. Use 2 or more.")
+        if self.format not in (None, *FORMATS):
+            raise StrettoError(f"data.format={self.format} is unknown. Use one of {', '.join(FORMATS)}.")
+        if len(self.delimiter) != 1:
+            raise StrettoError(
+                f"data.delimiter={self.delimiter!r} must be one character. For tabs, set data.format=tsv."
+            )
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except LookupError:
+            raise StrettoError(
+                f"data.encoding={self.encoding} is unknown. Use a name such as utf-8, utf-16 or cp1252."
+            ) from None

@@ -1,0 +1,162 @@
+"""Tokenises records into one long file of documents, a batch at a time so that memory stays flat."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stretto.data.chat import Marked
+from stretto.data.records import Chat, Completion, Record, Text
+from stretto.data.tokenizer import Ids, Tokenizer
+from stretto.errors import StrettoError
+
+TOKEN = np.dtype("<u4")
+MASKED = 1 << 31  # set in a token that is not a target
+DOCUMENT = np.dtype([("start", "<i8"), ("stop", "<i8"), ("whole", "<i8")])  # whole: 1 to avoid cutting it
+
+PART = 2**13  # characters that one of the tokenizer's threads takes at a time
+BATCH = 2**20  # characters handed to the tokenizer at a time
+# Where to cut text, best first. No tokenizer of a GPT joins a word to the space that follows it.
+CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTALL))
+LEAD = "a"  # stands before a part that continues a text, as tokenizers treat a text's start specially
+
+
+class Job(NamedTuple):
+    """Text for the tokenizer, and how its ids join the file."""
+
+    text: str
+    start: bool  # the tokenizer's start ids go before it
+    end: bool  # the end token goes after it
+    spans: list[tuple[int, int]] | None = None  # the characters to train on; None for plain text
+    lead: bool = False  # the text begins with LEAD, whose ids are dropped
+
+
+def write_documents(records: Iterable[Record], tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
+    """Writes tokens.bin and documents.bin, and returns their description."""
+    counts = Counter(records=0, unused=0)
+    digests = hashlib.sha256(), hashlib.sha256()
+    position = start = 0
+    with (folder / "tokens.bin").open("wb") as token_file, (folder / "documents.bin").open("wb") as index:
+        for jobs, arrays in _encoded(_batches(_jobs(records, tokenizer, counts)), tokenizer):
+            documents = []
+            for job, array in zip(jobs, arrays, strict=True):
+                position += len(array)
+                if job.end or job.spans:
+                    documents.append((start, position, job.spans is not None))
+                    start = position
+            contents = np.concatenate(arrays).tobytes(), np.array(documents, DOCUMENT).tobytes()
+            for file, digest, content in zip((token_file, index), digests, contents, strict=True):
+                file.write(content)
+                digest.update(content)
+    if not position:
+        raise StrettoError(
+            f"There is nothing to learn in the {counts['records']:,} records: every token is masked. "
+            "A record needs text, or a conversation in which an 'assistant' message answers another."
+        )
+    return {**counts, "sha256": [digest.hexdigest() for digest in digests]}
+
+
+def _jobs(records: Iterable[Record], tokenizer: Tokenizer, counts: Counter[str]) -> Iterator[Job]:
+    for record in records:
+        used = False
+        for job in _record_jobs(record, tokenizer):
+            used = True
+            yield job
+        counts["records"] += 1
+        counts["unused"] += not used
+
+
+def _record_jobs(record: Record, tokenizer: Tokenizer) -> Iterable[Job]:
+    if isinstance(record, Text):
+        return _text_jobs(record.parts)
+    if isinstance(record, Completion):
+        text = record.prompt + record.completion
+        return [Job(text, True, True, [(len(record.prompt), len(text))])] if text.strip() else []
+    return [Job(marked.text, False, False, marked.spans) for marked in _render(record, tokenizer)]
+
+
+def _render(chat: Chat, tokenizer: Tokenizer) -> list[Marked]:
+    if tokenizer.template is None:
+        raise StrettoError(
+            f"{chat.place} is a conversation, but the tokenizer has no chat template. Use an instruct model, "
+            "or set data.tokenizer to one that has a template."
+        )
+    return tokenizer.template.documents(chat)
+
+
+def _text_jobs(parts: Iterable[str]) -> Iterator[Job]:
+    """Cuts a text where that does not change its tokens, so that threads can share it."""
+
+    def job(text: str, last: bool) -> Job:
+        lead = not first and text[0].isspace()
+        return Job(LEAD * lead + text, first, last, lead=lead)
+
+    first, rest = True, ""
+    for part in parts:
+        text, at = rest + part, 0
+        while len(text) - at > PART:
+            found = (cut.match(text, at, at + PART) for cut in CUTS)
+            stop = next((match.end() for match in found if match), at + PART)
+            yield job(text[at:stop], last=False)
+            first, at = False, stop
+        rest = text[at:]
+    if rest.strip() or not first:
+        yield job(rest, last=True)
+
+
+def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    batch, size = [], 0
+    for job in jobs:
+        batch.append(job)
+        size += len(job.text) + 32  # tiny records cost more memory than their characters
+        if size >= BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _encoded(
+    batches: Iterable[list[Job]], tokenizer: Tokenizer
+) -> Iterator[tuple[list[Job], list[np.ndarray]]]:
+    """Keeps two batches in flight, so that the tokenizer's threads work while Python reads and writes."""
+    with ThreadPoolExecutor(2) as pool:
+        pending = []
+        for jobs in batches:
+            pending.append(pool.submit(_encode, jobs, tokenizer))
+            if len(pending) > 2:
+                yield pending.pop(0).result()
+        yield from (future.result() for future in pending)
+
+
+def _encode(jobs: list[Job], tokenizer: Tokenizer) -> tuple[list[Job], list[np.ndarray]]:
+    plain = iter(tokenizer.encode_batch([job.text for job in jobs if job.spans is None]))
+    located = iter(tokenizer.encode_located([job.text for job in jobs if job.spans is not None]))
+    lead = len(tokenizer.encode(LEAD))
+    arrays = []
+    for job in jobs:
+        ids = next(plain)[lead * job.lead :] if job.spans is None else _mask(*next(located), job.spans)
+        before = len(tokenizer.start_ids) * job.start
+        array = np.empty(before + len(ids) + job.end, TOKEN)
+        array[before : before + len(ids)] = ids
+        if before:
+            array[:before] = [token | MASKED * (job.spans is not None) for token in tokenizer.start_ids]
+        if job.end:
+            array[-1] = tokenizer.eos_id
+        arrays.append(array)
+    return jobs, arrays
+
+
+def _mask(ids: Ids, places: np.ndarray, spans: list[tuple[int, int]]) -> np.ndarray:
+    """Sets MASKED in the tokens that hold no character of any span."""
+    starts, stops = places.T
+    wanted = np.zeros(len(ids), bool)
+    for start, stop in spans:
+        # Some tokenizers trim spaces off a token's place, which leaves a lone space an empty one.
+        wanted |= (stops > start) & ((starts < stop) | (stops == stop))
+    return np.asarray(ids, TOKEN) | np.where(wanted, 0, MASKED).astype(TOKEN)

@@ -1,0 +1,67 @@
+"""Deals rows to steps, replicas and micro-batches."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from stretto.data.rows import Batch, Rows
+from stretto.errors import StrettoError
+
+
+@dataclass
+class Step:
+    batches: list[Batch]  # this replica's; their number and shape are the same on every replica and step
+    targets: int  # over all replicas; never 0
+    tokens: int  # over all replicas, filler aside
+
+
+class Loader:
+    """Endless shuffled epochs, end to end. A step's rows depend on the seed and the step, not the layout."""
+
+    def __init__(
+        self, rows: Rows, global_batch: int, micro_batch: int, seed: int, replica: int = 0, replicas: int = 1
+    ) -> None:
+        if global_batch < 1:
+            raise StrettoError(f"train.global_batch={global_batch} must be at least 1.")
+        self.rows, self.global_batch, self.micro_batch = rows, global_batch, micro_batch
+        self.seed, self.replica, self.replicas = seed, replica, replicas
+        self._epoch = lru_cache(1)(self._shuffle)
+
+    def steps(self, first: int = 0) -> Iterator[Step]:
+        """Steps `first`, `first` + 1 and so on, counted from 0. A thread reads one step ahead."""
+        with ThreadPoolExecutor(1) as pool:
+            ahead = pool.submit(self._step, first)
+            for step in itertools.count(first + 1):
+                ready, ahead = ahead, pool.submit(self._step, step)
+                yield ready.result()
+
+    def _step(self, step: int) -> Step:
+        places = (divmod(step * self.global_batch + row, len(self.rows)) for row in range(self.global_batch))
+        indices = np.array([self._epoch(epoch)[place] for epoch, place in places])
+        batches = _deal(self.rows, indices, self.micro_batch, self.replica, self.replicas)
+        return Step(list(batches), *self.rows.count(indices))
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        # NumPy promises a fixed stream only for RandomState, and a resume must outlive an upgrade.
+        return np.random.RandomState([*divmod(self.seed % 2**64, 2**32), epoch]).permutation(len(self.rows))
+
+
+def validation_batches(rows: Rows, micro_batch: int, replica: int = 0, replicas: int = 1) -> Iterator[Batch]:
+    """This replica's share of one pass over the rows, which holds `rows.targets` targets in all."""
+    return _deal(rows, np.arange(len(rows)), micro_batch, replica, replicas)
+
+
+def _deal(rows: Rows, indices: np.ndarray, micro_batch: int, replica: int, replicas: int) -> Iterator[Batch]:
+    """The fewest batches of one shape: replicas' collectives then match, and nothing compiles twice."""
+    if micro_batch < 1:
+        raise StrettoError(f"train.micro_batch={micro_batch} must be at least 1.")
+    most = math.ceil(len(indices) / replicas)
+    count = math.ceil(most / micro_batch)
+    size = math.ceil(most / count)
+    mine = indices[replica::replicas]
+    return (rows.batch(mine[batch * size : (batch + 1) * size], size) for batch in range(count))
