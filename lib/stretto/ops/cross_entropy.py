@@ -1,0 +1,200 @@
+"""The vocabulary-parallel head, fused with its loss.
+
+Logits exist for one chunk of rows at a time. Each chunk is turned into its own gradient in place
+and multiplied out at once, so the backward pass has only to scale what the forward pass left.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from stretto.errors import StrettoError
+from stretto.ops import softmax
+from stretto.ops.derivatives import differentiate
+from stretto.ops.dispatch import autocast_like_linear
+from stretto.ops.moves import SUM, move
+
+# Rows in a chunk. They cannot follow the local vocabulary, because all ranks must cut alike.
+CUDA_ROWS, CPU_ROWS = 4096, 512
+_CUDA_ALIGNMENT = 64  # cuBLAS is several times slower on a vocabulary such as 50257
+_CPU_WORDS = 1024  # rows of a half-precision weight gradient that are made and added within the cache
+
+_c10d = torch.ops._c10d_functional
+
+
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, first: int, group: ProcessGroup | None
+) -> Tensor:
+    """The summed cross-entropy of `x @ weight.T + bias`: a scalar in at least fp32, equal on all ranks.
+
+    x        [n, hidden], replicated, so its gradient is this rank's partial sum
+    weight   [v, hidden], this rank's words, from id `first`; `v` may differ between ranks, or be 0
+    bias     [v]
+    targets  [n], ids in the whole vocabulary. Negative ones are ignored; too large ones cost infinity.
+    """
+    if x.dim() != 2 or x.shape[1:] != weight.shape[1:] or targets.shape != x.shape[:1]:
+        raise StrettoError(
+            f"The head got input {list(x.shape)}, weight {list(weight.shape)} and targets "
+            f"{list(targets.shape)}. Pass [tokens, hidden], [vocabulary, hidden] and [tokens]."
+        )
+    needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias)]
+    name = group.group_name if group is not None and group.size() > 1 else None
+    return _fused(x, weight, bias, targets, first, name, needs)[0]
+
+
+def reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, first: int, group: ProcessGroup | None
+) -> Tensor:
+    """The same loss from all the logits at once, differentiable to any order."""
+    logits = F.linear(x, weight, bias).to(softmax.wide(x.dtype))
+    logits = F.pad(logits, (0, 1), value=-math.inf)  # so that a rank without words has a maximum too
+    peak = logits.detach().amax(1, keepdim=True)
+    if group is not None:
+        peak = _c10d.wait_tensor(_c10d.all_reduce(peak, "max", group.group_name))
+    logits = logits - peak
+    columns = _columns(targets, first, weight.shape[0])
+    picked = logits.gather(1, columns.clamp(min=0)[:, None])[:, 0].where(columns >= 0, 0)
+    total, picked = move(torch.stack([logits.exp().sum(1), picked]), SUM, group)
+    return (total.log() - picked).where(targets >= 0, 0).sum()
+
+
+def _columns(targets: Tensor, first: int, words: int) -> Tensor:
+    """Each target's column among this rank's logits, or -1."""
+    columns = targets.long() - first
+    return columns.where((columns >= 0) & (columns < words), -1)
+
+
+@torch.library.custom_op("stretto::linear_cross_entropy", mutates_args=())
+def _fused(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    first: int,
+    group: str | None,
+    needs: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The loss, and its gradients for x, weight and bias; those that `needs` leaves out are empty."""
+    words = len(weight)
+    columns = _columns(targets, first, words)
+    weight, bias = _padded(weight, bias)
+    loss, grad_x, grad_weight, grad_bias = _empty_results(x, weight, bias, targets, first, group, needs)
+    for total in (loss, grad_bias) if len(x) else (loss, grad_bias, grad_weight):
+        total.zero_()
+    for rows, logits, (log_sums, picked) in _chunks(x, weight, bias, words, columns, group):
+        counted = targets[rows] >= 0
+        loss += (log_sums - picked).where(counted, 0).sum()
+        if any(needs):  # an infinite sum leaves a row no gradient
+            softmax.gradient_(logits, columns[rows], log_sums.where(counted, math.inf))
+        if needs[0]:
+            torch.mm(logits, weight, out=grad_x[rows])
+        if needs[1]:
+            _add_product(grad_weight, logits.T, x[rows], overwrite=rows.start == 0)
+        if needs[2]:
+            grad_bias += logits.sum(0, dtype=grad_bias.dtype)
+    return loss, grad_x, grad_weight[:words], grad_bias[:words]
+
+
+@_fused.register_fake
+def _empty_results(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    first: int,
+    group: str | None,
+    needs: Sequence[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    wide = softmax.wide(x.dtype)
+    return (
+        x.new_empty((), dtype=wide),
+        x.new_empty(x.shape if needs[0] else 0),
+        x.new_empty(weight.shape if needs[1] else 0, dtype=wide),
+        x.new_empty(weight.shape[0] if needs[2] else 0, dtype=wide),
+    )
+
+
+def _padded(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Add words until there is at least one, and as many as the matrix product likes."""
+    alignment = _CUDA_ALIGNMENT if weight.is_cuda else 1
+    extra = -len(weight) % alignment if len(weight) else alignment
+    if not extra:
+        return weight, bias
+    return F.pad(weight, (0, 0, 0, extra)), None if bias is None else F.pad(bias, (0, extra))
+
+
+def _chunks(
+    x: Tensor, weight: Tensor, bias: Tensor | None, words: int, columns: Tensor, group: str | None
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each chunk's rows, its logits (in a buffer that is reused) and its statistics over all ranks."""
+    size = CUDA_ROWS if x.is_cuda else CPU_ROWS
+    starts = range(0, len(x), size)
+    # In a group, stay one chunk ahead, so that its product hides the previous chunk's collective.
+    buffers = [x.new_empty(min(size, len(x)), len(weight)) for _ in starts[: 2 if group else 1]]
+    started: deque[tuple[slice, Tensor, Tensor]] = deque()
+    for index, start in enumerate(starts):
+        rows = slice(start, start + size)
+        logits = buffers[index % len(buffers)][: len(x) - start]
+        if bias is None:
+            torch.mm(x[rows], weight.T, out=logits)
+        else:
+            torch.addmm(bias, x[rows], weight.T, out=logits)
+        logits[:, words:].fill_(-math.inf)
+        found = softmax.statistics(logits, columns[rows])
+        if group:
+            found = _c10d.all_gather_into_tensor(found[None], _resolve_process_group(group).size(), group)
+        started.append((rows, logits, found))
+        while len(started) >= (1 if start == starts[-1] else len(buffers)):
+            rows, logits, found = started.popleft()
+            # Only one rank has the target's logit, so log-sum-exp merges that too.
+            yield rows, logits, _c10d.wait_tensor(found).logsumexp(0) if group else found
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool) -> None:
+    """`total += a @ b`, where `total` may have a wider type than the factors."""
+    beta = 0 if overwrite else 1
+    if a.dtype == total.dtype:
+        total.addmm_(a, b, beta=beta)
+    elif a.is_cuda:
+        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
+    else:  # only CUDA has a product with a wider result
+        for part, factor in zip(total.split(_CPU_WORDS), a.split(_CPU_WORDS), strict=True):
+            (part.copy_ if overwrite else part.add_)(factor @ b)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.first, ctx.group, ctx.computed = inputs
+    ctx.save_for_backward(*tensors, *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    x, weight, bias, targets, *gradients = ctx.saved_tensors
+    needs = ctx.needs_input_grad[:3]
+    found: list[Tensor | None]
+    if grad is None:
+        found = [None] * 3
+    elif torch.is_grad_enabled() or any(n and not c for n, c in zip(needs, ctx.computed, strict=True)):
+        group = _resolve_process_group(ctx.group) if ctx.group else None
+        loss = partial(reference, targets=targets, first=ctx.first, group=group)
+        found = differentiate(loss, (x, weight, bias), grad, needs)
+    else:
+        found = [_scaled(g, grad, x.dtype) if n else None for g, n in zip(gradients, needs, strict=True)]
+    return *found, None, None, None, None
+
+
+def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return (gradient * scale).to(dtype)
+
+
+_fused.register_autograd(_backward, setup_context=_save)
+autocast_like_linear("linear_cross_entropy")

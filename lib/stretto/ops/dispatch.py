@@ -1,0 +1,41 @@
+"""Registrations that the fused kernels share."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import CustomOpDef
+
+_LIBRARY = torch.library.Library("stretto", "FRAGMENT")
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+
+
+def on_cuda(op: CustomOpDef, module: str, function: str) -> None:
+    """Serve `op` on CUDA by a function in `stretto.ops.triton`, which is imported on first use."""
+
+    @op.register_kernel("cuda")
+    def launch(first: Tensor, *rest: Any) -> Any:
+        kernel = getattr(importlib.import_module(f"stretto.ops.triton.{module}"), function)
+        with torch.cuda.device_of(first):  # Triton launches on the current device
+            return kernel(first, *rest)
+
+
+def autocast_like_linear(name: str) -> None:
+    """Under autocast, give the op `stretto::name` its floating inputs in the autocast type.
+
+    `torch.library.register_autocast` would fix one type for good, whatever the user asks for.
+    """
+    op = getattr(torch.ops.stretto, name)
+    for device, key in _AUTOCAST_KEYS.items():
+
+        def rule(*arguments: Any, device: str = device) -> Any:
+            dtype = torch.get_autocast_dtype(device)
+            with torch.autocast(device, enabled=False):
+                return op(*(a.to(dtype) if _is_castable(a) else a for a in arguments))
+
+        _LIBRARY.impl(name, rule, key)
+
+
+def _is_castable(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and argument.is_floating_point() and argument.dtype != torch.float64
