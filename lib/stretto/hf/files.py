@@ -1,0 +1,63 @@
+"""The files of a Hugging Face model folder: their names, and fetching only those that are needed."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from stretto.errors import StrettoError
+from stretto.hf.settings import Json
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+TOKENIZER = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+
+
+def fetch(path: str, patterns: Iterable[str], revision: str | None = None) -> Path:
+    """Return `path` if it is a folder, else the hub model's cached folder with the matching files in it."""
+    if Path(path).expanduser().is_dir():
+        return Path(path).expanduser().absolute()
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(path, revision=revision, allow_patterns=list(patterns)))
+    except (OSError, ValueError) as error:
+        raise StrettoError(
+            f"{path!r} is not a folder, and fetching it from the Hugging Face hub failed. Check the name, "
+            f"the connection and, for a gated model, `hf auth login`. The hub client said: {error}"
+        ) from error
+
+
+def read_json(file: Path) -> Json:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StrettoError(f"Cannot read {file}: {error}. Restore the file.") from error
+    if not isinstance(content, dict):
+        raise StrettoError(f"{file} does not hold a JSON object. Restore the file.")
+    return content
+
+
+def write_json(file: Path, content: Json) -> None:
+    file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+
+
+def copy_files(source: Path, patterns: Iterable[str], target: Path) -> None:
+    """Copy the contents of those files that exist; the hub's cache holds only links."""
+    for pattern in patterns:
+        for file in source.glob(pattern):
+            copy = target / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)

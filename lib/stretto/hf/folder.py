@@ -1,0 +1,70 @@
+"""Making an output folder appear whole or not at all, without harm to files that Stretto did not write."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stretto.errors import StrettoError
+
+_MANIFEST = ".stretto-export"  # lists an export's own files, which are all that a later one may replace
+
+
+@contextmanager
+def publishing(out: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `out` if the block ends well."""
+    out = out.expanduser().resolve()
+    try:
+        _require_replaceable(out)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
+            new = Path(scratch, "new")
+            new.mkdir()
+            yield new
+            (new / _MANIFEST).write_text("\n".join(sorted({_MANIFEST, *_contents(new)})))
+            _flush(new)
+            _move_in(new, out)
+    except OSError as error:
+        raise StrettoError(
+            f"Cannot write {out}: {error}. Free some space or choose another folder."
+        ) from error
+
+
+def _contents(folder: Path) -> set[str]:
+    return {str(path.relative_to(folder)) for path in folder.rglob("*")}
+
+
+def _require_replaceable(out: Path) -> None:
+    if out.is_file() or out.is_mount() or out == Path.cwd():
+        raise StrettoError(f"{out} is a file, a mount point or the working directory. Name a new folder.")
+    ours = (out / _MANIFEST).read_text().splitlines() if (out / _MANIFEST).exists() else []
+    if others := sorted(_contents(out) - set(ours)):
+        raise StrettoError(
+            f"{out} holds files that no earlier export wrote, such as {others[0]}. "
+            "Name a new or empty folder, or move them away."
+        )
+
+
+def _flush(folder: Path) -> None:
+    """Without this, a power cut could leave the rename on disk but not the data."""
+    for path in (*folder.rglob("*"), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _move_in(new: Path, out: Path) -> None:
+    """A rename replaces only an empty folder, so an earlier export first moves aside, next to `new`."""
+    _require_replaceable(out)  # again, since writing took a while
+    old = new.with_name("old")
+    if out.exists():
+        out.rename(old)
+    try:
+        new.rename(out)
+    except BaseException:
+        if old.exists():
+            old.rename(out)
+        raise
