@@ -1,0 +1,177 @@
+"""Ways to run one round trip: reduce-scatter, some work on the shard, all-gather.
+
+A link starts the trip and returns a function that waits for it. `x [tokens, hidden]` is partial,
+with tokens a multiple of the group's size. `middle` turns the summed shard into the shard to
+gather, and into extra results that stay on this rank.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stretto.comm.group import Group
+from stretto.errors import StrettoError
+from stretto.ops import int8
+from stretto.ops.moves import JOIN, SHARE, SPLIT, SUM
+
+WIRES = ("exact", "int8")
+Middle = Callable[[Tensor], tuple[Tensor, Any]]
+Wait = Callable[[], tuple[Tensor, Any]]
+
+
+def labelled(name: str) -> AbstractContextManager[Any]:
+    """A named range in a profiler's trace; free when nothing is recording."""
+    return (
+        torch.profiler.record_function(name)
+        if torch.autograd.profiler._is_profiler_enabled
+        else nullcontext()
+    )
+
+
+def is_tracing() -> bool:
+    """Whether `make_fx` is capturing a graph."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+@dataclass(frozen=True)
+class Link:
+    group: Group
+    wire: str = "exact"
+    background: bool = True  # False runs the whole trip before `start` returns
+
+    def start(self, x: Tensor, middle: Middle, dtype: torch.dtype, name: str) -> Wait:
+        """Start a trip whose gathered result has type `dtype`."""
+        x = x.contiguous()
+        if torch.is_grad_enabled() or is_tracing() or x.is_meta:
+            result = self._differentiably(x, middle, dtype)
+            return lambda: result
+        if x.is_cpu and "gloo" in dist.get_backend(self.group.process_group):
+            return self._on_thread(_SocketTrip(self, x, middle, dtype, name).finish)
+        return self._on_stream(x.device, lambda: self._by_collectives(x, middle, dtype, name))
+
+    def _differentiably(self, x: Tensor, middle: Middle, dtype: torch.dtype) -> tuple[Tensor, Any]:
+        if self.wire != "exact" and not x.is_meta:
+            raise StrettoError("The int8 wire cannot be differentiated twice or captured: use wire='exact'.")
+        move = self.group.move
+        shard, extras = middle(move(move(x, SUM), SPLIT))
+        return move(move(shard.to(dtype), JOIN), SHARE), extras
+
+    def _by_collectives(self, x: Tensor, middle: Middle, dtype: torch.dtype, name: str) -> tuple[Tensor, Any]:
+        group, size, rank = self.group.process_group, self.group.size, self.group.rank
+        own = x.unflatten(0, (size, -1))[rank]
+        with labelled(f"{name}: reduce-scatter"):
+            if self.wire == "int8":
+                sent = int8.encode(x.view(size, -1))
+                received = torch.empty_like(sent)
+                dist.all_to_all_single(received, sent, group=group)
+                received[rank].zero_()  # this rank's own term is added unrounded
+                total = int8.decode_sum(received, own.numel()).view_as(own).add_(own)
+            else:
+                total = torch.empty_like(own)
+                dist.reduce_scatter_tensor(total, x, group=group)
+        shard, extras = middle(total.to(x.dtype))
+        with labelled(f"{name}: all-gather"):
+            sent = int8.encode(shard.view(1, -1)) if self.wire == "int8" else shard.to(dtype)
+            received = sent.new_empty(size * len(sent), sent.shape[1])
+            dist.all_gather_into_tensor(received, sent, group=group)
+            if self.wire == "int8":
+                received = int8.decode(received, own.numel(), dtype).view(x.shape)
+        return received, extras
+
+    def _on_stream(self, device: torch.device, trip: Wait) -> Wait:
+        if not self.background:
+            result = trip()
+            return lambda: result
+        backend = torch.get_device_module(device)
+        if device not in self.group.streams:
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                self.group.streams[device] = backend.Stream(priority=-1)
+        side, done = self.group.streams[device], backend.Event()
+        # This wait also lets the side stream reuse memory that the main stream read and freed.
+        side.wait_stream(backend.current_stream(device))
+        with backend.stream(side):
+            result = trip()
+            done.record(side)
+
+        def wait(inputs: Wait = trip) -> tuple[Tensor, Any]:  # holding `trip` keeps its inputs allocated
+            done.wait(backend.current_stream(device))
+            return result
+
+        return wait
+
+    def _on_thread(self, trip: Wait) -> Wait:
+        if not self.background:
+            result = trip()
+            return lambda: result
+        future: Future[tuple[Tensor, Any]] = Future()
+        inference = torch.is_inference_mode_enabled()
+
+        def run() -> None:
+            try:
+                with torch.inference_mode(inference), torch.no_grad():
+                    future.set_result(trip())
+            except BaseException as error:
+                future.set_exception(error)
+
+        # A daemon, so that a rank that fails can exit while its peers are silent.
+        threading.Thread(target=run, name="stretto-exchange", daemon=True).start()
+        return future.result
+
+
+# Messages are matched by tag, so trips may finish in any order and beside any other collective.
+_trips: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+class _SocketTrip:
+    """A trip as tagged Gloo messages. Gloo's own reduce-scatter sends twice the bytes."""
+
+    def __init__(self, link: Link, x: Tensor, middle: Middle, dtype: torch.dtype, name: str) -> None:
+        group: Any = link.group.process_group
+        size, rank = link.group.size, link.group.rank
+        self.group, self.middle, self.dtype, self.name = group, middle, dtype, name
+        self.rank, self.int8 = rank, link.wire == "int8"
+        self.peers = [(rank + step) % size for step in range(1, size)]
+        self.tag = 2**30 + 2 * (next(_trips.setdefault(group, itertools.count())) % 2**20)
+        shards = x.view(size, -1)
+        self.own = shards[rank].view(-1, x.shape[1])
+        sent = [int8.encode(shards[peer]) if self.int8 else shards[peer] for peer in self.peers]
+        self.terms = sent[0].new_empty(size - 1, len(sent[0]))
+        self.gathered = torch.empty(size, len(sent[0]), dtype=sent[0].dtype if self.int8 else dtype)
+        # A sender waits for word that the receiver is ready. Posting every receive first keeps
+        # that word from queueing behind bulk data.
+        self.scattering = [group.recv([self.terms[i]], peer, self.tag) for i, peer in enumerate(self.peers)]
+        self.rest = [group.recv([self.gathered[peer]], peer, self.tag + 1) for peer in self.peers]
+        self.rest += [group.send([term], peer, self.tag) for term, peer in zip(sent, self.peers, strict=True)]
+
+    def finish(self) -> tuple[Tensor, Any]:
+        with labelled(f"{self.name}: reduce-scatter"):
+            for work in self.scattering:
+                work.wait()
+        shard, extras = self.middle(self._total())
+        with labelled(f"{self.name}: all-gather"):
+            mine = self.gathered[self.rank].copy_(
+                int8.encode(shard.view(-1)) if self.int8 else shard.view(-1)
+            )
+            for work in self.rest + [self.group.send([mine], peer, self.tag + 1) for peer in self.peers]:
+                work.wait()
+        # Each rank decodes its own packet too, so that all hold the same bits.
+        whole = int8.decode(self.gathered, shard.numel(), self.dtype) if self.int8 else self.gathered
+        return whole.view(-1, shard.shape[1]), extras
+
+    def _total(self) -> Tensor:
+        if self.int8:
+            others = int8.decode_sum(self.terms, self.own.numel())
+        elif len(self.terms) > 1:
+            others = self.terms.sum(0, dtype=torch.promote_types(self.own.dtype, torch.float32))
+        else:
+            others = self.terms
+        return others.view_as(self.own).add_(self.own).to(self.own.dtype)

@@ -1,0 +1,161 @@
+"""Context decoders: a whole prompt or training batch through a stack of blocks in one pass."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stretto.comm import Group, GroupLike, Partial
+from stretto.comm.links import WIRES, Link
+from stretto.errors import StrettoError
+from stretto.nn.blocks import DecoderBlockBase, packing_of
+from stretto.nn.config import require_choice
+from stretto.nn.linear import ParallelLinear, QKVParallelLinear
+from stretto.nn.passes import forward_pass
+from stretto.nn.rotary import Rotary
+from stretto.nn.sharding import group_of
+from stretto.nn.sublayers import rate
+from stretto.overlap import Packing, Slice, split_batch, split_seq
+from stretto.overlap.slices import Offsets
+from stretto.overlap.steps import RECOMPUTE, Runner, runner
+
+Head = Callable[[int, Tensor], Tensor]
+
+
+class ContextDecoder(nn.Module):
+    """Runs `blocks`, then `norm`, with blocking collectives.
+
+    `recompute` frees activations: "cheap" keeps only matrix products and attention, "full" only each
+    sublayer's input. `compiled` is True or the name of a `torch.compile` back end, and suits batches
+    of one shape. `dropout` acts on the input.
+    """
+
+    def __init__(
+        self,
+        blocks: Iterable[DecoderBlockBase],
+        norm: nn.Module | None = None,
+        *,
+        group: GroupLike = None,
+        wire: str = "exact",
+        recompute: str = "none",
+        compiled: bool | str = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        require_choice("wire", wire, WIRES)
+        require_choice("recompute", recompute, RECOMPUTE)
+        self.blocks: Any = nn.ModuleList(blocks)
+        if not self.blocks:
+            raise StrettoError("A decoder needs at least one block.")
+        self.norm, self.dropout = norm, nn.Dropout(dropout)
+        self.group = group_of(self.blocks) if group is None else Group(group)
+        self.wire, self.recompute, self.compiled = wire, recompute, compiled
+        for block in self.blocks:
+            if block.group.process_group is not self.group.process_group:
+                block.join(self.group)
+
+    def cuts(self, rows: Sequence[int]) -> list[int]:
+        """Where to cut tokens whose rows start at the offsets `rows`."""
+        return [0, rows[-1]]
+
+    def cut(self, packing: Packing, device: torch.device, steady: bool = False) -> list[Slice]:
+        return packing.cut(self.cuts(packing.rows), device, steady)
+
+    def forward(
+        self,
+        x: Tensor | Partial,
+        offsets: Offsets = None,
+        *,
+        slices: Sequence[Slice] | None = None,
+        head: Head | None = None,
+    ) -> Any:
+        """`x [batch, seq, hidden]` or `[tokens, hidden]`, to the same shape.
+
+        `offsets` are where documents start in the flattened batch, from 0 to the number of tokens.
+
+        To overlap a model's two ends as well, pass an embedding's `Partial` as `x`, and a function
+        `head(i, x_i)`. It gets each slice as it arrives, replicated, and its results are returned
+        in a list. `slices` are the result of `cut`, if the caller needed them first.
+        """
+        compiled = self.compiled or torch.compiler.is_compiling()
+        return self._forward(x, offsets, slices, head, "inductor" if compiled is True else compiled or None)
+
+    @torch._disable_dynamo  # the steps are compiled one by one, between the collectives
+    def _forward(
+        self,
+        x: Tensor | Partial,
+        offsets: Offsets,
+        slices: Sequence[Slice] | None,
+        head: Head | None,
+        backend: str | None,
+    ) -> Any:
+        partial = isinstance(x, Partial)
+        tensor = x.term if isinstance(x, Partial) else x
+        slices = slices or self.cut(packing_of(tensor, offsets), tensor.device)
+        tokens = tensor.flatten(0, -2)
+        # Without a head the result is ordinary, and the final norm is an ordinary module.
+        norm = self.norm if head else None
+        with forward_pass(
+            [self.blocks, self.dropout, *([norm] if norm else [])],
+            [step for block in self.blocks for step in block.steps()],
+            slices,
+            self._runner(slices, tensor.dtype, backend),
+            Link(self.group, self.wire, background=len(slices) > 1),
+            from_partial=partial,
+            to_replicated=head is not None,
+            final_norm=norm,
+        ) as schedule:
+            tickets = schedule.enter(Partial(tokens) if partial else tokens, rate(self.dropout))
+            for block in self.blocks:
+                tickets = block(tickets, schedule=schedule)
+            if head:
+                late = norm if norm and not schedule.applies_final_norm else None
+                return [head(i, late(y) if late else y) for i, y in enumerate(schedule.leave(tickets))]
+            y = torch.cat(list(schedule.leave(tickets))).view(tensor.shape)
+        return y if self.norm is None else self.norm(y)
+
+    def _runner(self, slices: Sequence[Slice], dtype: torch.dtype, backend: str | None) -> Runner:
+        if type(slices[0]) is not Slice:  # generation: shapes change on every call, and nothing is saved
+            return runner("none", None)
+        if backend or self.recompute != "none":  # neither may leave anything behind in a slice
+            for rotary in {m.key: m for m in self.blocks.modules() if isinstance(m, Rotary)}.values():
+                for slice in slices:
+                    rotary.table(slice, dtype)
+        return runner(self.recompute if torch.is_grad_enabled() else "none", backend)
+
+
+class ParallelContextDecoder(ContextDecoder):
+    """Cuts its input into `slices`, so that one computes while another's exchange travels.
+
+    A batch is cut between rows; one row, or fewer rows than slices, within them. The default is two
+    slices on several ranks, and one on one.
+    """
+
+    def __init__(
+        self,
+        blocks: Iterable[DecoderBlockBase],
+        norm: nn.Module | None = None,
+        *,
+        slices: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(blocks, norm, **options)
+        if slices is not None and not (isinstance(slices, int) and slices >= 1):
+            raise StrettoError(f"slices must be a whole number from 1 up, not {slices!r}.")
+        self.slices = slices or min(2, self.group.size)
+        self.horizon = _horizon(self.blocks)
+
+    def cuts(self, rows: Sequence[int]) -> list[int]:
+        split = split_batch if len(rows) - 1 >= self.slices else split_seq
+        return split(rows, self.slices, self.horizon)
+
+
+def _horizon(blocks: nn.Module) -> float:
+    """The length at which causal attention costs as much as the matrix products."""
+    linears = [m for m in blocks.modules() if isinstance(m, ParallelLinear)]
+    width = sum(m.heads * m.head_size for m in linears if isinstance(m, QKVParallelLinear))
+    # A token costs 2 flops a weight, and 2 a query feature for each token of its row. Attention
+    # kernels reach about half the rate of matrix products.
+    return sum(m.in_features * m.out_features for m in linears) / (2 * width) if width else math.inf

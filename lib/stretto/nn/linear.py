@@ -1,0 +1,235 @@
+"""Linear layers whose weights are split over a group.
+
+On their own they take and return ordinary tensors and wait for their collectives. A block that
+adopts them does the collectives in their place, overlapped.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stretto.comm import Group, GroupLike, Partial
+from stretto.comm.group import partition
+from stretto.errors import StrettoError
+from stretto.nn.replicated import summed_gradients
+from stretto.nn.sharding import Placement, ShardedModule
+from stretto.ops import fp8
+from stretto.ops.moves import JOIN, SHARE, SUM
+
+
+class ParallelLinear(ShardedModule):
+    """What the column- and row-parallel layers have in common: the local product."""
+
+    weight: Tensor
+    bias: Tensor | None
+    lora_a: Tensor
+    lora_b: Tensor
+
+    def __init__(self, in_features: int, out_features: int, group: GroupLike) -> None:
+        super().__init__(group)
+        self.in_features, self.out_features = in_features, out_features
+        self.in_block = False
+        self.fp8 = False
+        self.lora_scale = 0.0
+        self.register_parameter("bias", None)
+
+    def add_lora(self, rank: int, alpha: float) -> None:
+        """Add `alpha / rank * b @ a` to the weight. One factor is sharded as the weight is."""
+        self.lora_scale = alpha / rank
+        self._place_lora(
+            rank, (3 * self.in_features) ** -0.5, device=self.weight.device, dtype=self.weight.dtype
+        )
+
+    def _place_lora(self, rank: int, std: float, **factory: Any) -> None:
+        raise NotImplementedError
+
+    def _local(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight = self._local("weight")
+        y = fp8.linear(x, weight, bias) if self.fp8 and weight.numel() else F.linear(x, weight, bias)
+        if not self.lora_scale:
+            return y
+        low = F.linear(x, self.lora_a).flatten(0, -2)
+        return torch.addmm(y.flatten(0, -2), low, self._local("lora_b").T, alpha=self.lora_scale).view_as(y)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, tp={self.group.size}"
+
+
+class ColumnParallelLinear(ParallelLinear):
+    """Each rank computes some output features: `[..., in]` -> `[..., local out]`.
+
+    Features are dealt in whole `unit`s, such as heads. With `parts`, the output is that many equal
+    matrices fused, and each is split alike. `gather_output` returns `[..., out]` on every rank.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        group: GroupLike = None,
+        gather_output: bool = False,
+        unit: int = 1,
+        parts: int = 1,
+        std: float = 0.02,
+        **factory: Any,
+    ) -> None:
+        super().__init__(in_features, out_features, group)
+        if out_features % parts:
+            raise StrettoError(f"parts={parts} must divide out_features={out_features}.")
+        self.gather_output = gather_output
+        self.spans = self._deal(unit, parts)
+        self._place_rows("weight", (in_features,), std, **factory)
+        if bias:
+            self._place_rows("bias", (), 0.0, **factory)
+
+    def _deal(self, unit: int, parts: int) -> list[tuple[range, ...]]:
+        """The output features of every rank."""
+        width = self.out_features // parts
+        return [
+            tuple(range(part * width + span.start, part * width + span.stop) for part in range(parts))
+            for span in partition(width, self.group.size, unit)
+        ]
+
+    def _place_rows(self, name: str, row: tuple[int, ...], std: float, **factory: Any) -> None:
+        self.place(
+            name,
+            Placement(name, (self.out_features, *row), 0, self.spans[self.group.rank], std=std),
+            **factory,
+        )
+
+    def _place_lora(self, rank: int, std: float, **factory: Any) -> None:
+        self.place("lora_a", self.replicated("lora_a", (rank, self.in_features), std), **factory)
+        self._place_rows("lora_b", (rank,), 0.0, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.in_block:
+            return self._product(x, self._local("bias"))
+        with summed_gradients(
+            [self] if self.lora_scale or "shared_weight" in self.placements else [], self.group
+        ):
+            y = self._product(self.group.move(x, SHARE), self._local("bias"))
+        return self._gather(y) if self.gather_output else y
+
+    def _gather(self, y: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return y
+        widths = [[len(span) for span in spans] for spans in self.spans]
+        widest = max(map(sum, widths))
+        everyone = self.group.move(F.pad(y, (0, widest - y.shape[-1]))[None], JOIN)
+        pieces = [
+            x.split([*sizes, widest - sum(sizes)], -1)[:-1] for x, sizes in zip(everyone, widths, strict=True)
+        ]
+        return torch.cat([piece for part in zip(*pieces, strict=True) for piece in part], -1)
+
+
+class RowParallelLinear(ParallelLinear):
+    """Each rank multiplies some input features: `[..., local in]` -> `[..., out]`, summed over ranks.
+
+    `unit` is that of the column-parallel layer before it; or give every rank's input `features`.
+    Inside a block it returns a `Partial`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        group: GroupLike = None,
+        unit: int = 1,
+        features: Sequence[range] | None = None,
+        std: float = 0.02,
+        **factory: Any,
+    ) -> None:
+        super().__init__(in_features, out_features, group)
+        span = (features or partition(in_features, self.group.size, unit))[self.group.rank]
+        self.place("weight", Placement("weight", (out_features, in_features), 1, (span,), std=std), **factory)
+        if bias:
+            self.place("bias", self.replicated("bias", (out_features,)), **factory)
+
+    def _place_lora(self, rank: int, std: float, **factory: Any) -> None:
+        columns = replace(self.placements["weight"], name="lora_a", shape=(rank, self.in_features), std=std)
+        self.place("lora_a", columns, **factory)
+        self.place("lora_b", self.replicated("lora_b", (self.out_features, rank)), **factory)
+
+    def forward(self, x: Tensor) -> Any:
+        if self.in_block:
+            return Partial(self._term(x))
+        with summed_gradients([self], self.group):
+            return self.group.move(self._term(x), SUM)
+
+    def _term(self, x: Tensor) -> Tensor:
+        # Only the first rank's term has the bias; the others keep it in their graph, as zeros.
+        return self._product(x, self.bias * 0 if self.bias is not None and self.group.rank else self.bias)
+
+
+def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[range, range]]:
+    """Every rank's query heads and KV heads. With more ranks than KV heads, those are shared."""
+    per_kv = heads // kv_heads
+    if ranks <= kv_heads:
+        return [(range(kv.start * per_kv, kv.stop * per_kv), kv) for kv in partition(kv_heads, ranks)]
+    return [
+        (range(kv * per_kv + queries.start, kv * per_kv + queries.stop), range(kv, kv + 1))
+        for kv, holders in enumerate(partition(ranks, kv_heads))
+        for queries in partition(per_kv, len(holders))
+    ]
+
+
+class QKVParallelLinear(ColumnParallelLinear):
+    """Queries, keys and values in one product: `[..., in]` -> three `[..., local heads, head_size]`.
+
+    A KV head that several ranks hold is a parameter of its own (`shared_weight`, `shared_bias`),
+    because its gradient is summed and must count once in a norm.
+    """
+
+    def __init__(
+        self, in_features: int, heads: int, kv_heads: int, head_size: int, bias: bool = True, **options: Any
+    ) -> None:
+        if heads % kv_heads:
+            raise StrettoError(f"kv_heads={kv_heads} must divide heads={heads}.")
+        self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
+        self.dealt = deal_heads(heads, kv_heads, Group(options.get("group")).size)
+        super().__init__(in_features, (heads + 2 * kv_heads) * head_size, bias, **options)
+        self.local_heads = [len(span) // head_size for span in self.spans[self.group.rank]]
+
+    @property
+    def query_features(self) -> list[range]:
+        """Every rank's share of the attention's output, for the row-parallel layer that follows."""
+        return [spans[0] for spans in self.spans]
+
+    def _deal(self, unit: int, parts: int) -> list[tuple[range, ...]]:
+        def rows(first: int, heads: range) -> range:
+            return range((first + heads.start) * self.head_size, (first + heads.stop) * self.head_size)
+
+        return [
+            (rows(0, q), rows(self.heads, kv), rows(self.heads + self.kv_heads, kv)) for q, kv in self.dealt
+        ]
+
+    def _place_rows(self, name: str, row: tuple[int, ...], std: float, **factory: Any) -> None:
+        if self.group.size <= self.kv_heads:
+            return super()._place_rows(name, row, std, **factory)
+        rank = self.group.rank
+        spans, kv = self.spans[rank], self.dealt[rank][1]
+        queries = Placement(name, (self.out_features, *row), 0, spans[:1], std=std)
+        lowest = rank == 0 or self.dealt[rank - 1][1] != kv
+        self.place(name, queries, **factory)
+        shared = replace(queries, spans=spans[1:], owner=lowest, holders=(kv.start, self.kv_heads))
+        self.place(f"shared_{name}", shared, **factory)
+
+    def _local(self, name: str) -> Any:
+        if f"shared_{name}" in self.placements:
+            return torch.cat([getattr(self, name), getattr(self, f"shared_{name}")])
+        return getattr(self, name)
+
+    def forward(self, x: Tensor) -> Any:
+        fused = super().forward(x).unflatten(-1, (sum(self.local_heads), self.head_size))
+        return fused.split(self.local_heads, -2)

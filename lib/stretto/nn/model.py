@@ -1,0 +1,201 @@
+"""A GPT-style language model made of the layers in this package."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stretto.comm import Group, GroupLike, Partial
+from stretto.comm.links import is_tracing
+from stretto.errors import StrettoError
+from stretto.nn import generation
+from stretto.nn.blocks import DecoderBlock, DecoderBlockBase, DecoderBlockJ
+from stretto.nn.config import GPTConfig, require_choice
+from stretto.nn.decoder import ParallelContextDecoder
+from stretto.nn.inputs import Inputs, Targets, next_tokens
+from stretto.nn.linear import ParallelLinear
+from stretto.nn.norm import LayerNorm, RMSNorm
+from stretto.nn.rotary import Rotary
+from stretto.nn.sublayers import Attention, FeedForward
+from stretto.nn.vocabulary import IGNORED, VocabParallelEmbedding, VocabParallelHead, check_ids
+from stretto.overlap import Packing, Slice
+from stretto.overlap.slices import Offsets, upload
+
+
+def _norm(config: GPTConfig, **factory: Any) -> nn.Module:
+    return (LayerNorm if config.norm == "layer" else RMSNorm)(config.hidden_size, config.norm_eps, **factory)
+
+
+def build_block(config: GPTConfig, group: GroupLike = None, **factory: Any) -> DecoderBlockBase:
+    """One block of a model with this config."""
+    c = config
+    assert c.head_size and c.ffn_size
+    # The sublayers that write to the residual stream start smaller, so that its variance stays put.
+    common = {"group": group, "std": c.init_std, "out_std": c.init_std / (2 * c.layers) ** 0.5, **factory}
+    rotary = Rotary(c.rope_size or c.head_size, c.rope_base, c.rope_interleaved, c.rope_scaling)
+    attention = Attention(
+        c.hidden_size,
+        c.heads,
+        c.kv_heads,
+        c.head_size,
+        rotary=rotary if c.positions == "rope" else None,
+        window=c.window,
+        qk_norm_eps=c.norm_eps if c.qk_norm else None,
+        qkv_bias=c.qkv_bias,
+        out_bias=c.out_bias,
+        dropout=c.attention_dropout,
+        **common,
+    )
+    feed_forward = FeedForward(
+        c.hidden_size, c.ffn_size, c.activation, gated=c.gated, bias=c.ffn_bias, **common
+    )
+    second_norm = None if c.block == "parallel_one_norm" else _norm(c, **factory)
+    kind = DecoderBlock if c.block == "sequential" else DecoderBlockJ
+    return kind(attention, feed_forward, _norm(c, **factory), second_norm, c.dropout)
+
+
+class LanguageModel(nn.Module):
+    """Embedding, overlapped decoder and head. `slices`, `wire`, `recompute` and `compiled` are the decoder's."""
+
+    def __init__(
+        self,
+        config: GPTConfig,
+        *,
+        group: GroupLike = None,
+        slices: int | None = None,
+        wire: str = "exact",
+        recompute: str = "none",
+        compiled: bool | str = False,
+        fp8: bool = False,
+        sparse_embedding: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if sparse_embedding and config.tied:
+            raise StrettoError(
+                "A tied embedding's gradient touches every row: sparse gradients need tied=false."
+            )
+        self.config, self.group = config, Group(group)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        ends: dict[str, Any] = {"group": group, "std": config.init_std, **factory}
+        self.embedding = VocabParallelEmbedding(
+            config.vocab_size, config.hidden_size, sparse=sparse_embedding, **ends
+        )
+        learned = config.positions == "learned"
+        self.positions = (
+            VocabParallelEmbedding(config.max_positions, config.hidden_size, **ends) if learned else None
+        )
+        self.decoder = ParallelContextDecoder(
+            [build_block(config, group, **factory) for _ in range(config.layers)],
+            _norm(config, **factory),
+            group=group,
+            slices=slices,
+            wire=wire,
+            recompute=recompute,
+            compiled=compiled,
+            dropout=config.embedding_dropout,
+        )
+        self.head = VocabParallelHead(config.hidden_size, config.vocab_size, config.head_bias, **ends)
+        if config.tied:
+            self.head.weight = self.embedding.weight
+        for module in self.decoder.modules():
+            if isinstance(module, ParallelLinear):
+                module.fp8 = fp8
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)
+        if self.config.tied:  # a move to or from the meta device makes new parameters, one per module
+            self.head.weight = self.embedding.weight
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def forward(
+        self,
+        ids: Tensor | Inputs,
+        labels: Tensor | None = None,
+        *,
+        offsets: Offsets = None,
+        reduction: str = "mean",
+    ) -> Tensor:
+        """`ids [batch, seq]` -> logits `[batch, seq, vocab]`, or with `labels` the loss; the same on every rank.
+
+        `offsets` are where documents start in the flattened batch, from 0 to the number of tokens.
+        Inputs may stay on the host, which spares a GPU a synchronisation.
+        """
+        require_choice("reduction", reduction, ("mean", "sum"))
+        inputs = ids if isinstance(ids, Inputs) else self.prepare(ids, labels, offsets)
+        x = self.embed(inputs.ids.flatten(), inputs.slices)
+        if inputs.count is None:
+            return self.head(self.decoder(x, slices=inputs.slices).unflatten(0, inputs.ids.shape))
+
+        def loss(i: int, x: Tensor) -> Tensor:
+            targets = inputs.targets[i]
+            return self.head(
+                x if targets.rows is None else x.index_select(0, targets.rows), targets.ids, replicated=True
+            )
+
+        total = torch.stack(self.decoder(x, slices=inputs.slices, head=loss)).sum()
+        return total / inputs.count if reduction == "mean" else total
+
+    def loss(
+        self, ids: Tensor, labels: Tensor, *, offsets: Offsets = None, reduction: str = "mean"
+    ) -> Tensor:
+        """Cross-entropy of each next token. `labels` are unshifted, -100 is ignored, and no targets give 0."""
+        return self(ids, labels, offsets=offsets, reduction=reduction)
+
+    @torch._disable_dynamo
+    def prepare(
+        self, ids: Tensor, labels: Tensor | None, offsets: Offsets = None, steady: bool = False
+    ) -> Inputs:
+        """The host's part of `forward`. `steady` pads, so that most batches share their shapes."""
+        if ids.dim() != 2 or (labels is not None and labels.shape != ids.shape):
+            shapes = " and ".join(str(list(x.shape)) for x in (ids, labels) if x is not None)
+            raise StrettoError(f"ids and labels must both be [batch, seq], not {shapes}.")
+        check_ids(ids, self.config.vocab_size, "token id")
+        packing, device = Packing.of(ids.shape[0], ids.shape[1], offsets), self.device
+        self.check_length(packing.longest)
+        slices = self.decoder.cut(packing, device, steady)
+        if labels is None:
+            return Inputs(upload(ids, device), slices, [], None)
+        labels = labels if labels.is_meta or is_tracing() else labels.cpu()
+        check_ids(labels, self.config.vocab_size, "label", IGNORED)
+        following = next_tokens(labels, packing)
+        targets = [Targets.of(part, device, steady) for part in following.split([len(s) for s in slices])]
+        return Inputs(
+            upload(ids, device), slices, targets, upload((following != IGNORED).sum().clamp(min=1), device)
+        )
+
+    def check_length(self, tokens: int) -> None:
+        if self.positions is not None and tokens > self.config.max_positions:
+            raise StrettoError(
+                f"A sequence of {tokens} tokens is longer than the model's {self.config.max_positions} "
+                "learned positions: shorten it."
+            )
+
+    def embed(self, ids: Tensor, slices: Sequence[Slice]) -> Partial:
+        """This rank's term of the embeddings of `ids [tokens]`."""
+        x = self.embedding(ids, partial=True)
+        if self.positions is None:
+            return x
+        return Partial(x.term + self.positions(torch.cat([s.positions for s in slices]), partial=True).term)
+
+    def generate(self, prompts: Sequence[Sequence[int]], **options: Any) -> Iterator[list[int | None]]:
+        """Continue `prompts`, a token at a time. See `stretto.nn.generation.generate`."""
+        return generation.generate(self, prompts, **options)
+
+
+def add_lora(model: nn.Module, rank: int, alpha: float) -> None:
+    """Freeze `model`, and give each parallel linear layer in its blocks a trainable low-rank update."""
+    layers = [module for module in model.modules() if isinstance(module, ParallelLinear) and module.in_block]
+    if not layers or rank < 1 or not alpha > 0 or any(layer.lora_scale for layer in layers):
+        raise StrettoError(
+            "LoRA needs a positive rank and alpha, and a model with Stretto's blocks and no LoRA yet."
+        )
+    model.requires_grad_(False)
+    for layer in layers:
+        layer.add_lora(rank, alpha)

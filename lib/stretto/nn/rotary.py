@@ -1,0 +1,58 @@
+"""Rotary position embeddings."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from stretto.nn.config import RopeScaling
+from stretto.overlap import Context, Slice
+
+
+class Rotary(nn.Module):
+    """Turns the first `size` dimensions of each head, in pairs, by angles that grow with position.
+
+    Pairs are neighbours if `interleaved` (GPT-J), else half a `size` apart. The angles are computed
+    from positions on each pass, so no cast of the model can round them.
+    """
+
+    def __init__(
+        self, size: int, base: float = 10000.0, interleaved: bool = False, scaling: RopeScaling | None = None
+    ) -> None:
+        super().__init__()
+        self.size, self.base, self.interleaved, self.scaling = size, base, interleaved, scaling
+        self.key = f"rotary {size} {base} {interleaved} {scaling}"
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """`x [tokens, heads, head size]`"""
+        cos, sin = self.table(context.slice, x.dtype)
+        turned, rest = (
+            x.split([self.size, x.shape[-1] - self.size], -1) if self.size < x.shape[-1] else (x, None)
+        )
+        if self.interleaved:
+            partner = turned.unflatten(-1, (self.size // 2, 2)).flip(-1).flatten(-2)
+        else:
+            partner = turned.unflatten(-1, (2, self.size // 2)).flip(-2).flatten(-2)
+        turned = torch.addcmul(turned * cos, partner, sin).to(x.dtype)
+        return turned if rest is None else torch.cat([turned, rest], -1)
+
+    def table(self, slice: Slice, dtype: torch.dtype) -> Tensor:
+        """Cosines and signed sines, `[2, tokens, 1, size]`, made once for all layers."""
+        if self.key not in slice.tables:
+            wide = torch.promote_types(dtype, torch.float32)
+            angles = slice.positions.to(wide)[:, None, None] * self._frequencies(wide, slice.positions.device)
+            cos, sin, axis = angles.cos(), angles.sin(), -1 if self.interleaved else -2
+            slice.tables[self.key] = torch.stack(
+                [torch.stack(pair, axis) for pair in ((cos, cos), (-sin, sin))]
+            ).flatten(-2)
+        return slice.tables[self.key]
+
+    def _frequencies(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        frequencies = 1 / self.base ** (torch.arange(0, self.size, 2, dtype=dtype, device=device) / self.size)
+        if (scaling := self.scaling) is None:
+            return frequencies
+        turns = scaling.original_positions * frequencies / (2 * math.pi)
+        kept = (
+            (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+        ).clamp(0, 1)
+        return (1 - kept) * frequencies / scaling.factor + kept * frequencies

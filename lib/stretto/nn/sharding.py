@@ -1,0 +1,141 @@
+"""Where each rank's parameters lie in the tensors of the whole model."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from stretto.comm import Group, GroupLike
+
+# Random values are drawn for this many indices at a time, each lot from its own seed, so that a
+# rank can draw its share alone and any layout starts from the same weights.
+_LOT = 64
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A local tensor: the `spans` along `dim`, end to end, of the logical tensor `name`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dim: int
+    spans: tuple[range, ...]
+    owner: bool = True  # false where a lower rank holds the same values
+    # For values that several ranks hold: this rank's set of holders, and how many sets there are.
+    holders: tuple[int, int] | None = None
+    std: float = 0.0
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(sum(map(len, self.spans)) if d == self.dim else n for d, n in enumerate(self.shape))
+
+    def pieces(self, local: Tensor) -> Iterator[tuple[range, Tensor]]:
+        """Each span, with the view of `local` that holds it."""
+        if not self.shape:
+            return iter([(range(1), local.view(1))])
+        return zip(self.spans, local.split([len(span) for span in self.spans], self.dim), strict=True)
+
+    @torch.no_grad()
+    def draw(self, local: Tensor, seed: int) -> None:
+        """Write this rank's part of a normal tensor that depends on the seed and the name alone."""
+        if not self.std:
+            local.zero_()
+            return
+        generator = torch.Generator(local.device)
+        for span, piece in self.pieces(local):
+            rows = piece.movedim(self.dim, 0)
+            for first in range(span.start // _LOT * _LOT, span.stop, _LOT):
+                generator.manual_seed(zlib.crc32(f"{seed} {self.name} {first}".encode()))
+                lot = torch.randn(
+                    _LOT, *rows.shape[1:], generator=generator, device=local.device, dtype=torch.float32
+                )
+                a, b = max(first, span.start), min(first + _LOT, span.stop)
+                rows[a - span.start : b - span.start] = lot[a - first : b - first] * self.std
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Shard(Placement):
+    """A parameter with its placement, named as in the model of one process."""
+
+    parameter: nn.Parameter
+
+
+Fill = Callable[[Shard, Tensor], None]
+
+
+class ShardedModule(nn.Module):
+    """A module that knows its parameters' placements.
+
+    They are kept on the module because wrappers and copies replace the parameter objects.
+    """
+
+    def __init__(self, group: GroupLike) -> None:
+        super().__init__()
+        self.group = Group(group)
+        self.placements: dict[str, Placement] = {}
+
+    def place(self, key: str, placement: Placement, **factory: Any) -> None:
+        """Add the parameter `key`, with its starting values."""
+        self.placements[key] = placement
+        self.register_parameter(key, nn.Parameter(torch.empty(placement.local_shape, **factory)))
+        self._reset(key)
+        self.mark_sharded()
+
+    def replicated(self, name: str, shape: tuple[int, ...], std: float = 0.0) -> Placement:
+        return Placement(name, shape, 0, (range(shape[0]),), self.group.rank == 0, (0, 1), std)
+
+    def reset_parameters(self) -> None:
+        for key in self.placements:
+            self._reset(key)
+
+    def _reset(self, key: str) -> None:
+        placement, parameter = self.placements[key], getattr(self, key)
+        if parameter.is_meta:
+            return
+        # Parts of one logical tensor use one seed, so that layouts draw equally often.
+        if key == placement.name:
+            self._seed = int(torch.randint(2**62, (), device="cpu"))
+        placement.draw(
+            parameter, self.group.agree(self._seed) if placement.holders and placement.std else self._seed
+        )
+
+    def mark_sharded(self) -> None:
+        """Set the flag by which DeepSpeed counts a parameter on this rank in its gradient norm."""
+        for key, placement in self.placements.items():
+            if (parameter := self._parameters[key]) is not None:
+                parameter.tensor_model_parallel = placement.owner and placement.holders != (0, 1)  # type: ignore[attr-defined]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self.mark_sharded()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.mark_sharded()
+
+
+def group_of(model: nn.Module) -> Group:
+    """The tensor-parallel group of the Stretto layers in `model`."""
+    groups = (
+        group for module in model.modules() if isinstance(group := getattr(module, "group", None), Group)
+    )
+    return max(groups, key=lambda group: group.size, default=Group())
+
+
+def shards(model: nn.Module) -> list[Shard]:
+    """One shard for each distinct parameter. Those of ordinary modules count as replicated."""
+    found: dict[int, Shard] = {}
+    first = group_of(model).rank == 0
+    for path, module in model.named_modules():
+        placements = module.placements if isinstance(module, ShardedModule) else {}
+        for key, parameter in module.named_parameters(recurse=False):
+            shape = tuple(getattr(parameter, "ds_shape", parameter.shape))
+            whole = Placement(key, shape, 0, (range(shape[0] if shape else 1),), first, (0, 1))
+            fields = vars(placements.get(key, whole))
+            name = f"{path}.{fields['name']}" if path else fields["name"]
+            found.setdefault(id(parameter), Shard(**{**fields, "name": name}, parameter=parameter))
+    return list(found.values())

@@ -1,0 +1,146 @@
+"""Whole-model operations that know about sharding: starting values, state dicts, clipping."""
+
+import copy
+import zlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from stretto.errors import StrettoError
+from stretto.nn.sharding import Fill, Shard, ShardedModule, group_of, shards
+from stretto.ops.moves import SUM
+
+
+def initializer(model: nn.Module, seed: int) -> Fill:
+    """Random starting values that do not depend on the layout.
+
+    An ordinary module keeps the values it has; on the meta device it is asked to reset itself.
+    """
+    ordinary = {
+        f"{path}.{key}".lstrip("."): (module, key, parameter.detach())
+        for path, module in model.named_modules()
+        for key, parameter in module.named_parameters(recurse=False)
+        if not (isinstance(module, ShardedModule) and key in module.placements)
+    }
+
+    @torch.no_grad()
+    def fill(shard: Shard, local: Tensor) -> None:
+        if shard.name not in ordinary:
+            shard.draw(local, seed)
+            return
+        module, key, value = ordinary[shard.name]
+        local.copy_(_fresh(module, key, value, f"{seed} {shard.name}") if value.is_meta else value)
+
+    return fill
+
+
+def _fresh(module: nn.Module, key: str, like: Tensor, seed: str) -> Tensor:
+    if not hasattr(module, "reset_parameters"):
+        raise StrettoError(
+            f"{type(module).__name__} is on the meta device and has no reset_parameters(): add one."
+        )
+    stand_in = copy.copy(module)
+    stand_in._parameters = {
+        name: None if p is None else nn.Parameter(torch.empty(like.shape if name == key else p.shape))
+        for name, p in module._parameters.items()
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(zlib.crc32(seed.encode()))
+        stand_in.reset_parameters()  # type: ignore[operator]
+    return getattr(stand_in, key)
+
+
+def materialize(model: nn.Module, fill: Fill, device: torch.device | str) -> None:
+    """Give a model on the meta device real parameters, one at a time, keeping ties."""
+    real = {}
+    for shard in shards(model):
+        old = shard.parameter
+        local = torch.empty(shard.local_shape, dtype=old.dtype, device=device)
+        fill(shard, local)
+        real[old] = nn.Parameter(local, old.requires_grad)
+    for module in model.modules():
+        for key, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, key, real[parameter])
+        if isinstance(module, ShardedModule):
+            module.mark_sharded()
+
+
+def _whole(x: Tensor) -> Tensor:
+    """Undo FSDP2's sharding, if any."""
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
+
+
+@torch.no_grad()
+def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict of the same model in one process, on the host. Call it on every rank."""
+    group = group_of(model)
+    by_name: dict[str, list[Shard]] = {}
+    for shard in shards(model):
+        by_name.setdefault(shard.name, []).append(shard)
+    state = {}
+    for name, parts in by_name.items():
+        term = torch.zeros(parts[0].shape, dtype=parts[0].parameter.dtype, device=parts[0].parameter.device)
+        for shard in parts:
+            for span, piece in shard.pieces(_whole(shard.parameter)):
+                if shard.owner:
+                    torch.atleast_1d(term).narrow(shard.dim, span.start, len(span)).copy_(piece)
+        state[name] = group.move(term, SUM).cpu()
+    return {key: state[name] for key, name in _aliases(model).items()} | _buffers(model)
+
+
+@torch.no_grad()
+def load_full_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Load this rank's share of a state dict from `full_state_dict`, made at any layout."""
+    parts, buffers = shards(model), _buffers(model)
+    shapes = {shard.name: shard.shape for shard in parts} | {
+        name: tuple(x.shape) for name, x in buffers.items()
+    }
+    wrong = [name for name, shape in shapes.items() if name not in state or tuple(state[name].shape) != shape]
+    if wrong := wrong + sorted(state.keys() - shapes.keys() - _aliases(model).keys()):
+        raise StrettoError(
+            f"The state dict does not fit the model. Missing, extra or misshapen: {', '.join(wrong)}."
+        )
+    for shard in parts:
+        for span, piece in shard.pieces(shard.parameter):
+            piece.copy_(torch.atleast_1d(state[shard.name]).narrow(shard.dim, span.start, len(span)))
+    for name in buffers:
+        model.get_buffer(name).copy_(state[name])
+
+
+def _aliases(model: nn.Module) -> dict[str, str]:
+    """Each logical key, tied ones too, with the name of the tensor that it stands for."""
+    names = {shard.parameter: shard.name for shard in shards(model)}
+    keys = {name: name for name in names.values()}
+    tied = set(dict(model.named_parameters(remove_duplicate=False))) - set(dict(model.named_parameters()))
+    return keys | {key: names[model.get_parameter(key)] for key in sorted(tied)}
+
+
+def _buffers(model: nn.Module) -> dict[str, Tensor]:
+    stored = model.state_dict().keys()
+    return {
+        name: x.to("cpu", copy=True)
+        for name, x in model.named_buffers(remove_duplicate=False)
+        if name in stored
+    }
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Scale the gradients so that the whole model's norm is at most `max_norm`; returns it unclipped.
+
+    torch's own function sees one rank's shards only, and would let the ranks drift apart.
+    """
+    parts = shards(model)
+    graded = [(shard, grad) for shard in parts if (grad := shard.parameter.grad) is not None]
+    wide = torch.promote_types(parts[0].parameter.dtype, torch.float32)
+    square = torch.zeros((), dtype=wide, device=parts[0].parameter.device)
+    for shard, grad in graded:
+        if shard.owner:
+            values = grad.coalesce().values() if grad.is_sparse else grad
+            square += _whole(torch.linalg.vector_norm(values, dtype=wide)) ** 2
+    norm = group_of(model).move(square, SUM).sqrt()
+    scale = (max_norm / norm).clamp(max=1.0)
+    for _, grad in graded:
+        grad.mul_(scale)
+    return norm

@@ -1,0 +1,127 @@
+"""The two ends of a language model, split over the vocabulary."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stretto.comm import Group, GroupLike, Partial
+from stretto.comm.group import partition
+from stretto.comm.links import is_tracing
+from stretto.errors import StrettoError
+from stretto.nn.linear import ColumnParallelLinear
+from stretto.nn.sharding import Placement, ShardedModule
+from stretto.ops.cross_entropy import linear_cross_entropy
+from stretto.ops.moves import SHARE, SUM
+
+IGNORED = -100
+
+
+def _unit(vocab_size: int, group: Group) -> int:
+    """Large shares are whole multiples of 64 rows, which matrix kernels prefer."""
+    return 64 if vocab_size >= 1024 * group.size else 1
+
+
+def check_ids(ids: Tensor, size: int, what: str, ignored: int | None = None) -> None:
+    """No rank holds an id outside the vocabulary, so unchecked it would silently count as nothing."""
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise StrettoError(f"Each {what} must be an int32 or int64, not {ids.dtype}.")
+    if ids.is_meta or is_tracing():
+        return
+    outside = (ids < 0) | (ids >= size)
+    if ignored is not None:
+        outside &= ids != ignored
+    if outside.any():
+        raise StrettoError(
+            f"The {what} {int(ids[outside][0])} is outside the vocabulary of {size}: "
+            "check that the tokenizer belongs to this model."
+        )
+
+
+class VocabParallelEmbedding(ShardedModule):
+    """Each rank holds some rows: ids `[...]` -> `[..., embedding_dim]`.
+
+    With `sparse`, the weight's gradient holds only the rows that were looked up.
+    """
+
+    weight: Tensor
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        group: GroupLike = None,
+        sparse: bool = False,
+        std: float = 0.02,
+        **factory: Any,
+    ) -> None:
+        super().__init__(group)
+        self.num_embeddings, self.embedding_dim, self.sparse = num_embeddings, embedding_dim, sparse
+        self.span = partition(num_embeddings, self.group.size, _unit(num_embeddings, self.group))[
+            self.group.rank
+        ]
+        self.place(
+            "weight",
+            Placement("weight", (num_embeddings, embedding_dim), 0, (self.span,), std=std),
+            **factory,
+        )
+
+    def forward(self, ids: Tensor, *, partial: bool = False) -> Any:
+        """With `partial`, returns this rank's term for a decoder to sum, and trusts the ids."""
+        if partial:
+            return Partial(self._term(ids))
+        check_ids(ids, self.num_embeddings, "token id")
+        return self.group.move(self._term(ids), SUM)
+
+    def _term(self, ids: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return F.embedding(ids, self.weight, sparse=self.sparse)
+        if not self.span:
+            return self.weight.sum(0).expand(*ids.shape, -1)
+        local = (ids - self.span.start).clamp(0, len(self.span) - 1)
+        elsewhere = local + self.span.start != ids
+        return F.embedding(local, self.weight, sparse=self.sparse).masked_fill(elsewhere[..., None], 0)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, tp={self.group.size}"
+
+
+class VocabParallelHead(ColumnParallelLinear):
+    """Logits, or their cross-entropy without ever holding them all.
+
+    It is split as `VocabParallelEmbedding` is, so `head.weight = embedding.weight` ties the two.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        vocab_size: int,
+        bias: bool = False,
+        *,
+        group: GroupLike = None,
+        **options: Any,
+    ) -> None:
+        unit = _unit(vocab_size, Group(group))
+        super().__init__(hidden_size, vocab_size, bias, group=group, gather_output=True, unit=unit, **options)
+
+    def forward(self, x: Tensor, targets: Tensor | None = None, *, replicated: bool = False) -> Tensor:
+        """`x [..., hidden]` -> logits `[..., vocab]`, or the loss summed over `targets [...]` (-100 is ignored).
+
+        `replicated` is for a decoder's `head=` function: the decoder sums x's gradient, and the
+        targets are trusted.
+        """
+        if not replicated:
+            x = self.group.move(x, SHARE)
+            if targets is not None:
+                check_ids(targets, self.out_features, "target", IGNORED)
+        if targets is None:
+            return self._gather(self._product(x, self.bias))
+        first, group = (
+            self.spans[self.group.rank][0].start,
+            self.group.process_group if self.group.size > 1 else None,
+        )
+        return linear_cross_entropy(
+            x.flatten(0, -2), self.weight, self.bias, targets.flatten().long(), first, group
+        )

@@ -1,0 +1,109 @@
+"""Attention on a GPU: cuDNN for equal whole rows, variable-length flash attention otherwise.
+
+Nothing here reads device memory on the host, so a CUDA graph can capture it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from stretto.ops import attention_tiles
+
+aten = torch.ops.aten
+
+
+def is_fused(q: Tensor) -> bool:
+    """Whether `q [tokens, heads, size]` has a fused GPU kernel."""
+    if not (q.is_cuda and q.numel() and q.dtype in (torch.bfloat16, torch.float16)):
+        return False
+    return (
+        q.shape[-1] % 8 == 0 and q.shape[-1] <= 256 and torch.cuda.get_device_capability(q.device) >= (8, 0)
+    )
+
+
+def _rows(x: Tensor, length: int) -> Tensor:
+    return x.unflatten(0, (-1, length)).transpose(1, 2)
+
+
+def _tokens(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(0, 1).contiguous()
+
+
+def _prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int, dropout: float) -> bool:
+    length, _, equal = bounds.tolist()
+    if not equal or dropout or 0 < window < length or q.shape[-1] > 128:
+        return False
+    choice = torch._fused_sdp_choice(*(_rows(x, length) for x in (q, k, v)), is_causal=True, enable_gqa=True)  # type: ignore[call-overload]
+    return choice == int(SDPBackend.CUDNN_ATTENTION)
+
+
+def _flash_window(window: int) -> dict[str, Any]:
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int, dropout: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not is_fused(q):
+        return attention_tiles.forward(q, k, v, offsets, bounds, window, dropout)
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    longest_q, longest_k, _ = bounds.tolist()
+    with torch.cuda.device(q.device):
+        if _prefers_cudnn(q, k, v, bounds, window, dropout):
+            rows = (_rows(x, longest_q) for x in (q, k, v))
+            out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*rows, None, True, 0.0, True)
+            lse = lse.transpose(0, 1).reshape(q.shape[1], -1).contiguous()
+            return _tokens(out), lse, q.new_empty(2, dtype=torch.int64)
+        # Flash attention aligns a causal mask bottom-right, as a slice that continues a document needs.
+        out, lse, state, *_ = aten._flash_attention_forward(
+            q,
+            k,
+            v,
+            offsets[0],
+            offsets[1],
+            longest_q,
+            longest_k,
+            dropout,
+            True,
+            False,
+            **_flash_window(window),
+        )
+    return out.contiguous(), lse, state.view(torch.int64)
+
+
+def backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    state: Tensor,
+    offsets: Tensor,
+    bounds: Tensor,
+    window: int,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not is_fused(q):
+        return attention_tiles.backward(grad, q, k, v, out, lse, state, offsets, bounds, window, dropout)
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    longest_q, longest_k, _ = bounds.tolist()
+    operands, unused = (grad.contiguous(), q, k, v, out), state.new_empty(())
+    with torch.cuda.device(q.device):
+        if _prefers_cudnn(q, k, v, bounds, window, dropout):
+            rows = (_rows(x, longest_q) for x in operands)
+            lse = _rows(lse.T, longest_q).unsqueeze(-1).contiguous()
+            dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
+                *rows, lse, unused, unused, None, None, None, longest_q, longest_q, 0.0, True
+            )
+            return _tokens(dq), _tokens(dk), _tokens(dv)
+        sizes, random = (offsets[0], offsets[1], longest_q, longest_k), (state.view(torch.uint64), unused)
+        dq, dk, dv = aten._flash_attention_backward(
+            *operands, lse, *sizes, dropout, True, *random, **_flash_window(window)
+        )
+    if len(k) > len(q):  # the kernel never writes the rows of keys that precede the first document
+        unseen = (torch.arange(len(k), device=k.device) < offsets[1, 0])[:, None, None]
+        dk, dv = dk.masked_fill_(unseen, 0), dv.masked_fill_(unseen, 0)
+    return dq.contiguous(), dk.contiguous(), dv.contiguous()

@@ -1,0 +1,140 @@
+"""Causal attention over packed documents, one tile of queries at a time.
+
+This is the kernel for CPUs, for any device without a variable-length kernel, and for higher
+derivatives. Shapes are those of `stretto.ops.attention`.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+# A tile that needs an explicit mask has at most this many queries, so memory is linear in length.
+TILE = 256
+
+
+class Tile(NamedTuple):
+    """`count` equal runs of queries, end to end, each aligned with the end of its run of keys."""
+
+    queries: slice
+    keys: slice
+    count: int
+    plain: bool  # the mask is the ordinary causal square
+
+    def take(self, x: Tensor, rows: slice) -> Tensor:
+        """`[tokens, heads, ...]` -> `[count, heads, run, ...]`"""
+        return x[rows].unflatten(0, (self.count, -1)).transpose(1, 2)
+
+    def operands(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.take(q, self.queries), self.take(k, self.keys), self.take(v, self.keys)
+
+
+def _tiles(offsets: Tensor, window: int, fused: bool) -> Iterator[Tile]:
+    queries, keys = offsets.tolist()
+    sizes = [(queries[i + 1] - queries[i], keys[i + 1] - keys[i]) for i in range(len(queries) - 1)]
+    q, k = queries[0], keys[0]
+    for (n, m), run in itertools.groupby(sizes):
+        count = len(list(run))
+        if 0 < n == m and not 0 < window < n and (fused or n <= TILE):
+            yield Tile(slice(q, q + count * n), slice(k, k + count * n), count, True)
+        else:
+            for document, first in itertools.product(range(count), range(0, n, TILE)):
+                last, q0, k0 = min(first + TILE, n), q + document * n, k + document * m
+                oldest = max(0, m - n + first - window + 1) if window else 0
+                yield Tile(slice(q0 + first, q0 + last), slice(k0 + oldest, k0 + m - n + last), 1, False)
+        q, k = q + count * n, k + count * m
+
+
+def _mask(q: Tensor, k: Tensor, window: int) -> Tensor:
+    n, m = q.shape[-2], k.shape[-2]
+    mask = q.new_full((n, m), -torch.inf).triu(m - n + 1)
+    return mask + q.new_full((n, m), -torch.inf).tril(m - n - window) if window else mask
+
+
+class _Dense:
+    """One tile in ordinary differentiable operations."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, seed: int) -> None:
+        wide = torch.promote_types(q.dtype, torch.float32)
+        self.scale = q.shape[-1] ** -0.5
+        self.q = q.to(wide).unflatten(1, (k.shape[1], -1))  # [count, kv heads, group, run, size]
+        self.k, self.v = k.to(wide).unsqueeze(2), v.to(wide).unsqueeze(2)
+        self.scores = (self.q * self.scale) @ self.k.mT + _mask(self.q, self.k, window)
+        self.weights = self.dropped = self.scores.softmax(-1)
+        if dropout:
+            generator = torch.Generator(q.device).manual_seed(seed)
+            kept = torch.rand(self.weights.shape, generator=generator, device=q.device) >= dropout
+            self.dropped = self.weights * kept / (1 - dropout)
+
+    def forward(self) -> Tensor:
+        return (self.dropped @ self.v).flatten(1, 2)
+
+    def backward(self, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        grad = grad.to(self.q.dtype).unflatten(1, self.q.shape[1:3])
+        pull = grad @ self.v.mT * self.dropped
+        scores = pull - self.weights * pull.sum(-1, keepdim=True)
+        dq, dk = scores @ self.k * self.scale, (scores.mT @ self.q).sum(2) * self.scale
+        return dq.flatten(1, 2), dk, (self.dropped.mT @ grad).sum(2)
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int, dropout: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    fused = q.is_cpu and not dropout
+    out = q.new_empty(q.shape)
+    lse = q.new_zeros((q.shape[1], q.shape[0]), dtype=torch.promote_types(q.dtype, torch.float32))
+    state = torch.randint(2**62, (2,), device=q.device) if dropout else q.new_zeros(2, dtype=torch.int64)
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    for i, tile in enumerate(_tiles(offsets, window, fused) if q.numel() else ()):
+        operands = tile.operands(q, k, v)
+        if fused:
+            mask = None if tile.plain else _mask(*operands[:2], window)
+            y, sums = aten._scaled_dot_product_flash_attention_for_cpu(
+                *operands, 0.0, tile.plain, attn_mask=mask
+            )
+            tile.take(lse.T, tile.queries).copy_(sums)
+        else:
+            y = _Dense(*operands, window, dropout, int(state[0]) + i if dropout else 0).forward()
+        tile.take(out, tile.queries).copy_(y)
+    return out, lse, state
+
+
+def backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    state: Tensor,
+    offsets: Tensor,
+    bounds: Tensor,
+    window: int,
+    dropout: float,
+    differentiable: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if not q.numel():  # a rank without heads stays connected to the graph
+        return (grad + q).contiguous(), (k * 0).contiguous(), (v * 0).contiguous()
+    fused = q.is_cpu and not dropout and not differentiable
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    tiles = list(_tiles(offsets, window, fused))
+    sums = k.dtype if all(tile.plain for tile in tiles) else lse.dtype  # other tiles share keys
+    dq, dk, dv = q.new_empty(q.shape), k.new_zeros(k.shape, dtype=sums), v.new_zeros(v.shape, dtype=sums)
+    for i, tile in enumerate(tiles):
+        operands, dy = tile.operands(q, k, v), tile.take(grad, tile.queries)
+        if fused:
+            mask = None if tile.plain else _mask(*operands[:2], window)
+            results = tile.take(out, tile.queries), tile.take(lse.T, tile.queries)
+            grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                dy, *operands, *results, 0.0, tile.plain, attn_mask=mask
+            )
+        else:
+            grads = _Dense(*operands, window, dropout, int(state[0]) + i if dropout else 0).backward(dy)
+        tile.take(dq, tile.queries).copy_(grads[0])
+        tile.take(dk, tile.keys).add_(grads[1])
+        tile.take(dv, tile.keys).add_(grads[2])
+    return dq, dk.to(k.dtype), dv.to(v.dtype)

@@ -1,0 +1,121 @@
+"""The schedule: each step runs on every slice in turn, across layer boundaries.
+
+    compute   A1 B1 A2 B2 A3 ...
+    link         A1 B1 A2 B2 ...
+
+A schedule hands out one ticket for each slice. Tickets pass through each block's `forward`, so
+that wrappers such as FSDP2 see an input and an output. Backward needs no schedule of its own.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from stretto.comm import Partial
+from stretto.comm.exchange import Entry, Exchange, Exit, FusedNorm
+from stretto.comm.links import Link, labelled
+from stretto.errors import StrettoError
+from stretto.ops.moves import FIRST, TRUST
+from stretto.overlap.slices import Past, Slice
+from stretto.overlap.steps import Runner, Step
+
+Tickets = tuple[Tensor, ...]
+
+
+class Schedule:
+    """The schedule of one rank alone: nothing travels, and a ticket is the slice's hidden state."""
+
+    applies_final_norm = False
+
+    def __init__(self, steps: Sequence[Step], slices: Sequence[Slice], run: Runner) -> None:
+        self.steps, self.slices, self.run = steps, slices, run
+        self.done = 0
+
+    def enter(self, x: Tensor | Partial, dropout: float) -> Tickets:
+        """Start from `x [tokens, hidden]`."""
+        terms = x.term if isinstance(x, Partial) else x
+        parts = terms.split([len(s) for s in self.slices]) if len(self.slices) > 1 else [terms]
+        return tuple(self._enter(i, part, isinstance(x, Partial), dropout) for i, part in enumerate(parts))
+
+    def advance(self, tickets: Tickets) -> Tickets:
+        """Run the next step on every slice."""
+        if self.done == len(self.steps):
+            raise StrettoError(
+                "A block cannot be run again on its own: use the decoder's recompute= instead."
+            )
+        following = []
+        past: Past = ()
+        for i, (slice, ticket) in enumerate(zip(self.slices, tickets, strict=True)):
+            past = tuple(x[-slice.earlier :] for x in past) if slice.earlier else ()
+            ticket, past = self._advance(i, ticket, past)
+            following.append(ticket)
+        self.done += 1
+        return tuple(following)
+
+    def leave(self, tickets: Tickets) -> Iterator[Tensor]:
+        """Each slice's hidden state. A slice is waited for only when it is asked for."""
+        return iter(tickets)
+
+    def _enter(self, i: int, x: Tensor, partial: bool, dropout: float) -> Tensor:
+        return F.dropout(x, dropout) if dropout else x
+
+    def _advance(self, i: int, ticket: Tensor, past: Past) -> tuple[Tensor, Past]:
+        with labelled(f"slice {i}: compute"):
+            return self.run(self.steps[self.done], ticket, self.slices[i], past, True)
+
+
+class ParallelSchedule(Schedule):
+    """The schedule of several ranks: each slice always has one exchange in flight.
+
+    `norms[i]` is the norm that the exchange before step i applies, and the last one that of the
+    final exchange. The result is replicated, or with `ordinary` an ordinary tensor.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        slices: Sequence[Slice],
+        run: Runner,
+        link: Link,
+        norms: Sequence[FusedNorm | None],
+        ordinary: bool,
+    ) -> None:
+        super().__init__(steps, slices, run)
+        self.link, self.norms, self.ordinary = link, norms, ordinary
+        self.applies_final_norm = norms[-1] is not None
+        self.flying: dict[int, Exchange] = {}
+
+    def leave(self, tickets: Tickets) -> Iterator[Tensor]:
+        for i, ticket in enumerate(tickets):
+            whole = isinstance(self.flying[i], Exit)
+            x, _ = self._wait(i, ticket)
+            yield self.link.group.move(x, TRUST) if self.ordinary and not whole else x
+
+    def _enter(self, i: int, x: Tensor, partial: bool, dropout: float) -> Tensor:
+        if not (partial or dropout or self.norms[0]):
+            return self._start(Entry, i, 0, x, None, 0.0)
+        return self._start(Exchange, i, 0, x if partial else self.link.group.move(x, FIRST), None, dropout)
+
+    def _advance(self, i: int, ticket: Tensor, past: Past) -> tuple[Tensor, Past]:
+        step, following = self.steps[self.done], self.done + 1
+        # Waiting only now gives this slice's exchange the other slices' whole turn to finish.
+        x, h = self._wait(i, ticket)
+        with labelled(f"slice {i}: compute"):
+            y, past = self.run(
+                step._replace(norm=None) if self.norms[self.done] else step, x, self.slices[i], past, False
+            )
+        last = self.ordinary and following == len(self.steps) and not step.dropout
+        return self._start(Exit if last else Exchange, i, following, y, h, step.dropout), past
+
+    def _start(
+        self, kind: type[Exchange], i: int, place: int, y: Tensor, h: Tensor | None, dropout: float
+    ) -> Tensor:
+        self.flying[i] = kind(self.link, f"slice {i} exchange", self.norms[place], dropout)
+        padding = -len(y) % self.link.group.size
+        return self.flying[i].start(F.pad(y, (0, 0, 0, padding)) if padding else y, h)
+
+    def _wait(self, i: int, ticket: Tensor) -> tuple[Tensor, Tensor]:
+        x, h = self.flying.pop(i).wait(ticket)
+        tokens = len(self.slices[i])
+        return x[:tokens] if len(x) > tokens else x, h

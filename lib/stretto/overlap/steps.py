@@ -1,0 +1,72 @@
+"""One step of the residual stream on one slice: plain, recomputed or compiled."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from stretto.comm import Partial
+from stretto.overlap.slices import Context, Past, Slice
+
+RECOMPUTE = ("none", "cheap", "full")
+
+
+class Step(NamedTuple):
+    """h <- h + dropout(update(norm(h)))"""
+
+    norm: Callable[[Tensor], Tensor] | None
+    update: Callable[[Tensor, Context], Partial]
+    dropout: float
+
+
+Runner = Callable[[Step, Tensor, Slice, Past, bool], tuple[Tensor, Past]]
+
+
+def _run(step: Step, x: Tensor, slice: Slice, past: Past, whole: bool) -> tuple[Tensor, Past]:
+    """The update's term, or with `whole` (one rank) the new h; and what later slices need."""
+    context = slice.context(step.update, past)
+    y = step.update(x if step.norm is None else step.norm(x), context).term
+    if whole:
+        y = x + (F.dropout(y, step.dropout) if step.dropout else y)
+    return y, context.present
+
+
+def _keep_products() -> Any:
+    aten = torch.ops.aten
+    costly = [
+        aten.mm.default,
+        aten.addmm.default,
+        aten._scaled_mm.default,
+        torch.ops.stretto.attention.default,
+    ]
+    return create_selective_checkpoint_contexts(costly)
+
+
+def _run_cheap(*arguments: Any) -> tuple[Tensor, Past]:
+    return checkpoint(_run, *arguments, use_reentrant=False, context_fn=_keep_products)
+
+
+def _run_full(*arguments: Any) -> tuple[Tensor, Past]:
+    return checkpoint(_run, *arguments, use_reentrant=False)
+
+
+@functools.cache
+def runner(recompute: str, backend: str | None) -> Runner:
+    """Steps hold no collective, so recomputing one repeats none and the compiler never meets one."""
+    run: Any = {"none": _run, "cheap": _run_cheap, "full": _run_full}[recompute]
+    if backend is None:
+        return run
+    # Weights are inputs of the compiled code, so all blocks of one kind share it.
+    compiled = torch.compile(run, backend=backend, dynamic=False)
+
+    def run_compiled(step: Step, x: Tensor, slice: Slice, past: Past, whole: bool) -> tuple[Tensor, Past]:
+        torch._dynamo.maybe_mark_dynamic(slice.offsets, 1)
+        # One variant for each kind of step, size of slice and mode soon passes the default of 8.
+        with torch._dynamo.config.patch(recompile_limit=128):
+            return compiled(step, x, slice, past, whole)
+
+    return run_compiled
