@@ -1,0 +1,100 @@
+"""Two network namespaces joined by a veth pair whose speed `tc` limits. Needs root and iproute2."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+
+INTERFACE = "wire"
+ADDRESSES = ("10.0.0.1", "10.0.0.2")
+# The ranks' cores also run the network stack, whose cost is per packet.
+MTU = 65535
+# An idle link saves up this much and sends it at once. One and a half packets absorb a late timer.
+BURST = 3 * MTU // 2
+# Leave the pace to the shaper: no probing for bandwidth, no slow start after a spell of compute.
+TCP = (
+    "net.ipv4.tcp_congestion_control=reno",
+    "net.ipv4.tcp_slow_start_after_idle=0",
+    "net.ipv4.tcp_wmem=4096 16777216 16777216",
+    "net.ipv4.tcp_rmem=4096 16777216 16777216",
+)
+# One thread a rank, and freed memory stays mapped, as under a GPU's caching allocator.
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "CUDA_VISIBLE_DEVICES": "",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # c10d warns that the addresses have no host names
+    "GLOO_SOCKET_IFNAME": INTERFACE,
+    "MASTER_ADDR": ADDRESSES[0],
+    "MASTER_PORT": "29500",
+}
+
+
+def _run(words: str, *more: str) -> None:
+    subprocess.run([*words.split(), *more], check=True)
+
+
+def shape(rate: float | None, namespace: str | None = None) -> None:
+    """Limit what one end (by default the caller's) sends to `rate` bytes a second; None lifts the limit."""
+    queue = "pfifo" if rate is None else f"tbf rate {rate:.0f}bps burst {BURST} limit {2**26}"
+    where = f"-netns {namespace}" if namespace else ""
+    _run(f"tc {where} qdisc replace dev {INTERFACE} root {queue}")
+
+
+@contextlib.contextmanager
+def joined_namespaces() -> Iterator[list[str]]:
+    """Yield the names of two new namespaces, and remove them however the block ends, SIGTERM included."""
+    if os.geteuid() != 0:
+        sys.exit("A shaped link needs network namespaces, which only root can make. Run this with sudo.")
+    names = [f"stretto-{uuid.uuid4().hex[:12]}" for _ in ADDRESSES]
+    with contextlib.ExitStack() as cleanup:
+        before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        cleanup.callback(signal.signal, signal.SIGTERM, before)
+        for name in names:
+            _run(f"ip netns add {name}")
+            cleanup.callback(_run, f"ip netns delete {name}")
+        first, second = (f"name {INTERFACE} netns {name} mtu {MTU}" for name in names)
+        _run(f"ip link add {first} type veth peer {second}")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            _run(f"ip -netns {name} address add {address}/24 dev {INTERFACE}")
+            _run(f"ip -netns {name} link set {INTERFACE} up")
+            _run(f"ip -netns {name} link set lo up")
+            _run(f"ip netns exec {name} sysctl --quiet --write", *TCP)
+        yield names
+
+
+def run_ranks(
+    namespaces: Sequence[str], arguments: Sequence[str], world: int = 2, quiet: bool = False
+) -> None:
+    """Run `python *arguments` as `world` ranks, the first half in one namespace, each pinned to a core."""
+    cores = sorted(os.sched_getaffinity(0))
+    with contextlib.ExitStack() as cleanup:
+        running = []
+        for rank in range(world):
+            node, local_rank = divmod(rank, world // 2)
+            place = f"ip netns exec {namespaces[node]} taskset --cpu-list {cores[rank % len(cores)]}"
+            layout = {
+                "RANK": rank,
+                "WORLD_SIZE": world,
+                "LOCAL_RANK": local_rank,
+                "LOCAL_WORLD_SIZE": world // 2,
+            }
+            process = subprocess.Popen(
+                [*place.split(), sys.executable, *arguments],
+                env=os.environ | ENVIRONMENT | {key: str(value) for key, value in layout.items()},
+                stdout=subprocess.DEVNULL if quiet else None,
+            )
+            cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+            running.append(process)
+        while (codes := {process.poll() for process in running}) != {0}:
+            if failures := codes - {0, None}:
+                sys.exit(f"A rank ended with status {failures.pop()}; its error is above.")
+            time.sleep(0.5)
