@@ -70,12 +70,21 @@ def test_padding_takes_no_probability(ranks):
     assert ranks.run(2, zero_logits) == pytest.approx([math.log(5)] * 2)
 
 
-def test_an_aligned_vocabulary_changes_nothing(monkeypatch):
-    def padded(weight, bias):
-        return F.pad(weight, (0, 0, 0, 51)), F.pad(bias, (0, 51))
+def as_on_cuda(group, sizes):
+    with mock.patch.object(torch.Tensor, "is_cuda", True):
+        assert len(cross_entropy._padded(torch.zeros(50257, 1), None)[0]) == 50304
+        sharded_gradients(group, sizes, 11)
 
-    monkeypatch.setattr(cross_entropy, "_padded", padded)
-    sharded_gradients(None, (13,), 11)
+
+def test_the_alignment_for_cuda_changes_nothing(ranks):
+    ranks.run(3, as_on_cuda, (5, 64, 0))  # the first rank's padding covers ids of the second
+
+
+def test_cuda_adds_half_precision_products_straight_into_fp32():
+    total, factor = torch.empty(64, 8, device="meta"), torch.empty(5, 64, device="meta", dtype=torch.bfloat16)
+    with mock.patch.object(torch.Tensor, "is_cuda", True), torch.profiler.profile() as profile:
+        cross_entropy._add_product(total, factor.T, factor[:, :8], overwrite=False)
+    assert "aten::addmm" in {event.name for event in profile.events()}
 
 
 def derivatives(loss, inputs, directions, order, group=None):

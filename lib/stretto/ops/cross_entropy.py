@@ -164,7 +164,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool) -> Non
     if a.dtype == total.dtype:
         total.addmm_(a, b, beta=beta)
     elif a.is_cuda:
-        torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
     else:  # only CUDA has a product with a wider result
         for part, factor in zip(total.split(_CPU_WORDS), a.split(_CPU_WORDS), strict=True):
             (part.copy_ if overwrite else part.add_)(factor @ b)
@@ -193,7 +193,12 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
 
 
 def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return (gradient * scale).to(dtype)
+    # Fresh memory is slow on a CPU, so overwrite the gradient unless a retained or traced graph needs it.
+    last_use = type(gradient) is Tensor and not torch._C._autograd._get_current_graph_task_keep_graph()
+    if gradient.is_cpu and last_use:
+        return gradient.mul_(scale).to(dtype)
+    # With a dimension the scale takes part in type promotion; without, CUDA would round it to bf16.
+    return torch.mul(gradient, scale[None], out=torch.empty_like(gradient, dtype=dtype))
 
 
 _fused.register_autograd(_backward, setup_context=_save)

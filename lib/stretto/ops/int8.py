@@ -46,6 +46,11 @@ def new_values(packet: Tensor, n: int, dtype: torch.dtype) -> Tensor:
     return packet.new_empty(*packet.shape[:-1], n, dtype=dtype)
 
 
+def new_sum(packets: Tensor, n: int) -> Tensor:
+    """Room for the sum of `packets`."""
+    return new_values(packets[0], n, torch.float32)
+
+
 @torch.library.custom_op("stretto::int8_encode", mutates_args=())
 def encode(x: Tensor) -> Tensor:
     """Floating [..., n] to uint8 [..., encoded_size(n)]."""
@@ -120,7 +125,7 @@ def _trim(blocks: Tensor, n: int, dtype: torch.dtype) -> Tensor:
 
 encode.register_fake(new_packet)
 decode.register_fake(new_values)
-decode_sum.register_fake(lambda packets, n: new_values(packets[0], n, torch.float32))
+decode_sum.register_fake(new_sum)
 on_cuda(encode, "int8", "encode")
 on_cuda(decode, "int8", "decode")
 on_cuda(decode_sum, "int8", "decode_sum")

@@ -25,7 +25,7 @@ def _rows_in_cache(logits: Tensor) -> int:
 @torch.library.custom_op("stretto::softmax_statistics", mutates_args=())
 def statistics(logits: Tensor, columns: Tensor) -> Tensor:
     """[2, n]: each row's log-sum-exp, and its target's logit or minus infinity."""
-    result = _empty_statistics(logits, columns)
+    result = new_statistics(logits, columns)
     rows = _rows_in_cache(logits)
     for block, out in zip(logits.split(rows), result[0].split(rows), strict=True):
         torch.logsumexp(block.to(result.dtype), 1, out=out)
@@ -34,7 +34,7 @@ def statistics(logits: Tensor, columns: Tensor) -> Tensor:
 
 
 @statistics.register_fake
-def _empty_statistics(logits: Tensor, columns: Tensor) -> Tensor:
+def new_statistics(logits: Tensor, columns: Tensor) -> Tensor:
     return logits.new_empty(2, logits.shape[0], dtype=wide(logits.dtype))
 
 

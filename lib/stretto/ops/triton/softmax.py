@@ -1,0 +1,52 @@
+"""Cross-entropy's passes in Triton: one read for the statistics, one read and write for the gradient."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stretto.ops.softmax import new_statistics
+
+_BLOCK = 4096
+
+
+def statistics(logits: Tensor, columns: Tensor) -> Tensor:
+    result = new_statistics(logits, columns)
+    n, words = logits.shape
+    _statistics[(n,)](logits, *logits.stride(), columns.contiguous(), result, n, words, _BLOCK, num_warps=8)
+    return result
+
+
+def gradient_(logits: Tensor, columns: Tensor, log_sums: Tensor) -> None:
+    n, words = logits.shape
+    _gradient[(n * triton.cdiv(words, _BLOCK),)](
+        logits, *logits.stride(), columns.contiguous(), log_sums.contiguous(), words, _BLOCK, num_warps=8
+    )
+
+
+@triton.jit
+def _statistics(logits, row_stride, stride, columns, result, n, words, BLOCK: tl.constexpr):
+    wide = result.dtype.element_ty
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * row_stride
+    peak = tl.full((), -3e38, wide)  # finite, so that a run of minus infinities sums to 0 and not to NaN
+    sums = tl.zeros((BLOCK,), wide)
+    for start in range(0, words, BLOCK):
+        i = start + tl.arange(0, BLOCK).to(tl.int64)
+        z = tl.load(logits + i * stride, i < words, other=-float("inf")).to(wide)
+        new_peak = tl.maximum(peak, tl.max(z))
+        sums = sums * tl.exp(peak - new_peak) + tl.exp(z - new_peak)
+        peak = new_peak
+    tl.store(result + row, peak + tl.log(tl.sum(sums)))
+    column = tl.load(columns + row)
+    tl.store(result + n + row, tl.load(logits + column * stride, column >= 0, other=-float("inf")).to(wide))
+
+
+@triton.jit
+def _gradient(logits, row_stride, stride, columns, log_sums, words, BLOCK: tl.constexpr):
+    program, per_row = tl.program_id(0).to(tl.int64), tl.cdiv(words, BLOCK)
+    row, i = program // per_row, program % per_row * BLOCK + tl.arange(0, BLOCK)
+    places = logits + row * row_stride + i * stride
+    log_sum = tl.load(log_sums + row)
+    p = tl.exp(tl.load(places, i < words).to(log_sum.dtype) - log_sum)
+    p = tl.where(i == tl.load(columns + row), p - 1, p)
+    tl.store(places, p.to(logits.dtype.element_ty), i < words)
