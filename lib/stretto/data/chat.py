@@ -33,17 +33,23 @@ class ChatTemplate:
 
     def prompt(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         """The text after which the assistant answers `messages`."""
-        return self.tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False)
+        return self._render(messages, tools, prompt=True)
 
-    def _transcript(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        return self.tokenizer.apply_chat_template(messages, tools, tokenize=False)
+    def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools, add_generation_prompt=prompt, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise StrettoError(f"The tokenizer's chat template failed: {error}") from None
 
     @cached_property
     def turn_end(self) -> str | None:
         """The token that closes an answer, if the template writes one."""
         answer = {"role": "assistant", "content": "\N{SNOWMAN}"}
-        after = self._transcript([QUESTION, answer]).rpartition(answer["content"])[2].lstrip()
-        return max((marker for marker in self.markers if after.startswith(marker)), key=len, default=None)
+        after = self._render([QUESTION, answer]).rpartition(answer["content"])[2]
+        written = (marker for marker in self.markers if marker in after)
+        return min(written, key=lambda marker: (after.index(marker), -len(marker)), default=None)
 
     def documents(self, chat: Chat) -> list[Marked]:
         """One document as a rule; a further one wherever the template rewrites what came before."""
@@ -53,24 +59,25 @@ class ChatTemplate:
                 continue
             try:
                 prompt, answer = self._turn(chat.messages[:index], message, chat.tools)
-            except Exception as error:  # a template is a program, and may raise anything
-                raise StrettoError(
-                    f"{chat.place}: the chat template refuses message {index + 1} or one before it: {error}"
-                ) from None
+            except StrettoError as error:
+                raise StrettoError(f"{chat.place}, up to message {index + 1}: {error}") from None
             earlier = documents.pop().spans if documents and prompt.startswith(documents[-1].text) else []
             documents.append(Marked(prompt + answer, [*earlier, (len(prompt), len(prompt) + len(answer))]))
         return documents
 
     def _turn(self, history: list[Message], message: Message, tools: list[Any] | None) -> tuple[str, str]:
-        prompt, transcript = self.prompt(history, tools), self._transcript([*history, message], tools)
+        prompt, transcript = self.prompt(history, tools), self._render([*history, message], tools)
         if transcript.startswith(prompt):
             return prompt, self._close(transcript[len(prompt) :])
         # Either the answer changed how the history is written (Mistral then drops the system message), or
         # the prompt has a lead-in that transcripts lack (an opened <think>). A bare exchange shows which.
-        bare_prompt, bare = self.prompt([QUESTION], tools), self._transcript([QUESTION, message], tools)
-        shared = len(commonprefix([bare_prompt, bare]))
+        bare_prompt, bare = self.prompt([QUESTION], tools), self._render([QUESTION, message], tools)
+        shared = len(commonprefix([bare_prompt, bare]))  # noqa: RUF071 (these are not paths)
         if QUESTION["content"] in bare_prompt[shared:]:
-            raise ValueError("its prompts and its transcripts differ too much to tell where an answer starts")
+            raise StrettoError(
+                "The tokenizer's chat template writes a question differently once it is answered, so the "
+                "answer's start cannot be found. Give the data as prompt and completion instead."
+            )
         return prompt.removesuffix(bare_prompt[shared:]), self._close(bare[shared:])
 
     def _close(self, answer: str) -> str:

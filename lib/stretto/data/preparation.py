@@ -20,7 +20,8 @@ def prepare(
 ) -> Rows | None:
     """The rows of "train" or "valid"; None if there is no validation data.
 
-    Every rank may call this at once: the first does the work, and the others wait for it.
+    Every rank may call this at once: the first to arrive does the work while the others wait, so
+    `progress` can be true on all of them and there is still one bar.
     """
     sources, ignored_files = find_sources(config, split)
     if not sources:

@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -120,19 +121,16 @@ def _lines(file: IO[str], path: Path, first: int = 1) -> Iterator[str]:
 
 
 def _text(file: IO[str], path: Path) -> Iterator[str]:
-    """The file in blocks, without the line ends before its first and after its last line."""
+    """The file in blocks, without blank lines at its start or white space at its end."""
     line, held, started = 1, "", False
     while block := file.read(BLOCK):
         text = held + _check(block, path, line)
         line += block.count("\n")
-        text = text if started else text.lstrip("\n")
-        body = text.rstrip("\n")
+        body = text.rstrip()
         held = text[len(body) :]
-        if started or body.strip():
+        if body:
+            yield body if started else re.sub(r"\A\s*\n", "", body)
             started = True
-            yield body
-        else:
-            held = text
 
 
 def _json(file: IO[str], path: Path) -> Table:
@@ -167,11 +165,18 @@ def _csv(file: IO[str], path: Path, fields: Fields, delimiter: str) -> Table:
     for place, header in itertools.islice(rows, 1):
         hint = f"The first row must name the columns, with {delimiter!r} (data.delimiter) between them. "
         fields.require(header, place, hint)
+        if {name.startswith(" ") for name in header[1:]} == {True} and not header[0].startswith(" "):
+            raise StrettoError(
+                f"{place}: a space follows each {delimiter!r}, and would become part of the cells. Remove "
+                "those spaces, or only the header's if the cells are meant to start with one."
+            )
         for place, cells in rows:
+            if cells == header and len(header) > 1:
+                raise StrettoError(f"{place} repeats the header, as in files that were joined. Remove it.")
             if len(cells) != len(header):
                 raise StrettoError(
                     f"{place}: the row has {len(cells)} cells and the header has {len(header)}. "
-                    f"Put double quotes round cells that hold {delimiter!r} or a line break."
+                    f"Check data.delimiter, and quote cells that hold {delimiter!r} or a line break."
                 )
             yield place, dict(zip(header, cells, strict=True))
 

@@ -58,8 +58,8 @@ class Rows:
                 flat[at] |= MASKED
                 at += length
                 offsets.add(at)
-        flat = flat.reshape(size, self.seq_len)
-        ids, labels = flat & ~MASKED, np.where(flat & MASKED, IGNORED, flat)
+        grid = flat.reshape(size, self.seq_len)
+        ids, labels = grid & ~MASKED, np.where(grid & MASKED, IGNORED, grid)
         return Batch(torch.from_numpy(ids), torch.from_numpy(labels), torch.tensor(sorted(offsets)))
 
     def summary(self) -> str:

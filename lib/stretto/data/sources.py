@@ -120,4 +120,9 @@ def _built_in(split: str) -> Source:
         if fresh and (index % 20 == 0) == (split == "valid"):
             texts.append("\n\n".join(fresh))
     content = "\0".join(texts).encode()
-    return Source(hashlib.sha256(content).hexdigest(), len(content), lambda _: (Text([t]) for t in texts))
+
+    def read(advance: Callable[[int], object]) -> Iterator[Record]:
+        yield from (Text([text]) for text in texts)
+        advance(len(content))
+
+    return Source(hashlib.sha256(content).hexdigest(), len(content), read)

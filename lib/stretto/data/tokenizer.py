@@ -6,6 +6,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -159,7 +160,10 @@ class HubTokenizer(Tokenizer):
 
     def encode_located(self, texts: list[str]) -> list[tuple[Ids, np.ndarray]]:
         batch = self.backend.encode_batch(texts, add_special_tokens=False)
-        return [(encoded.ids, np.array(encoded.offsets).reshape(-1, 2)) for encoded in batch]
+        return [
+            (encoded.ids, np.fromiter(chain.from_iterable(encoded.offsets), np.int64).reshape(-1, 2))
+            for encoded in batch
+        ]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=True)

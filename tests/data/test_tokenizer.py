@@ -1,0 +1,83 @@
+import pytest
+from transformers import AutoTokenizer
+
+from stretto.data import load_tokenizer
+from stretto.errors import StrettoError
+from tests.data.helpers import BYTES, END, small_tokenizer
+
+TEXT = "héllo  世界 😀 .\n"
+
+
+def test_saved_bytes_give_the_same_ids_in_transformers(tmp_path):
+    BYTES.save(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    text = TEXT + "".join(map(chr, range(0x800))) + "<|endoftext|>e\u0301"
+    encoded = theirs(text, return_offsets_mapping=True)
+    [(ids, places)] = BYTES.encode_located([text])
+    assert encoded.input_ids == BYTES.encode(text) == ids.tolist()
+    assert encoded.offset_mapping == list(map(tuple, places.tolist()))
+    assert theirs.decode(ids) == text
+    assert (len(theirs), theirs.eos_token_id) == (BYTES.vocab_size, END)
+    assert BYTES.encode("é") == [0xC3, 0xA9]
+    assert type(load_tokenizer(tmp_path)) is type(BYTES)
+
+
+def test_a_template_added_to_saved_bytes_is_honoured(tmp_path):
+    BYTES.save(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    assert load_tokenizer(tmp_path).encode_prompt("hi", chat=True) == list(b"Q: hi")
+
+
+def test_a_saved_tokenizer_comes_back_the_same(tmp_path, smollm):
+    smollm.save(tmp_path)
+    again = load_tokenizer(tmp_path)
+    assert again.encode_prompt(TEXT, chat=True) == smollm.encode_prompt(TEXT, chat=True)
+    assert again.fingerprint == smollm.fingerprint
+
+
+def test_streaming_never_splits_a_character(gpt2):
+    for tokenizer in (BYTES, gpt2):
+        ids = [*tokenizer.encode(TEXT), tokenizer.eos_id]
+        assert "".join(map(tokenizer.stream(), ids)) == tokenizer.decode(ids) == TEXT
+
+
+def test_prompts_start_as_documents_do(gpt2, smollm):
+    with_bos = small_tokenizer()
+    assert with_bos.encode_prompt("hi") == with_bos.wrapped("hi").input_ids == [256, *with_bos.encode("hi")]
+    assert gpt2.encode_prompt("") == [50256]
+    question = [{"role": "user", "content": "hi"}]
+    expected = smollm.wrapped.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    assert smollm.encode_prompt("hi", chat=True) == expected
+    assert smollm.has_chat_template and not gpt2.has_chat_template
+    with pytest.raises(StrettoError, match="no chat template"):
+        gpt2.encode_prompt("hi", chat=True)
+
+
+def test_truncation_and_padding_saved_in_a_tokenizer_are_ignored(tmp_path):
+    tokenizer = small_tokenizer()
+    tokenizer.backend.enable_truncation(3)
+    tokenizer.backend.enable_padding(length=9)
+    tokenizer.save(tmp_path)
+    assert len(load_tokenizer(tmp_path).encode("abcde")) == 5
+
+
+def test_an_unusable_tokenizer_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(StrettoError, match=r"no tokenizer\.json"):
+        load_tokenizer(tmp_path)
+    (tmp_path / "config.json").unlink()
+    BYTES.save(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    with pytest.raises(StrettoError, match="no eos_token"):
+        load_tokenizer(tmp_path)
+
+
+def test_code_in_a_tokenizer_folder_is_not_run(tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (tmp_path / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", null]}}'
+    )
+    with pytest.raises(StrettoError, match="cannot be used"):
+        load_tokenizer(tmp_path)
+    assert not (tmp_path / "ran").exists()
