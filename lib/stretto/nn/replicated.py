@@ -65,21 +65,22 @@ def _alias_during_calls(lender: nn.Module, slots: list[Slot], group: Group, oute
 
 @contextmanager
 def _aliased(slots: list[Slot], group: Group) -> Iterator[None]:
-    tables: list[tuple[Any, str, tuple[int, int]]] = [
-        (module._parameters, key, holders)
+    slots = [
+        (module, key, holders)
         for module, key, holders in dict.fromkeys(slots)
         if torch.is_grad_enabled() and getattr(module, key).requires_grad
     ]
-    originals, bucket = [table[key] for table, key, _ in tables], _Bucket(group)
+    bucket = _Bucket(group)
     # Autograd runs later nodes first, so every deposit is made before the first withdrawal.
-    aliases = [_Withdraw.apply(parameter, bucket, i) for i, parameter in enumerate(originals)]
-    for i, (table, key, holders) in enumerate(tables):
-        table[key] = _Deposit.apply(aliases[i], bucket, i, holders)
+    aliases = [_Withdraw.apply(getattr(module, key), bucket, i) for i, (module, key, _) in enumerate(slots)]
+    for i, (module, key, holders) in enumerate(slots):
+        # An attribute hides the parameter, and ZeRO-3 still finds the real one in `named_parameters()`.
+        vars(module)[key] = _Deposit.apply(aliases[i], bucket, i, holders)
     try:
         yield
     finally:
-        for (table, key, _), parameter in zip(tables, originals, strict=True):
-            table[key] = parameter
+        for module, key, _ in slots:
+            del vars(module)[key]
 
 
 class _Bucket:
