@@ -47,7 +47,7 @@ def buffer_boxes(model: nn.Module) -> Iterator[Box]:
 
 
 def _unflatten(flat: Tensor, start: int, shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    """Elements `start` onwards of a flattened tensor as (corner, view): part of a row, rows, part of a row."""
+    """Cut elements `start` onwards of a tensor into (corner, view): a row's end, rows, a row's start."""
     if not shape and len(flat):
         yield (), flat.view(())
         return

@@ -1,5 +1,7 @@
 """Engines own the weights, gradients and optimizer state, so that one loop serves every ZeRO stage."""
 
+import os
+
 import torch
 from torch import nn
 
@@ -30,6 +32,7 @@ def build_engine(
         if offload:
             raise StrettoError("Optimizer offload needs DeepSpeed. Set parallel.zero to 1, 2 or 3.")
         return PlainEngine(model, fill, mesh, optim, dtype)
+    os.environ["DS_ACCELERATOR"] = mesh.device.type  # read on import; DeepSpeed would take any GPU it finds
     from stretto.training.engines.zero import ShardedOptimizerEngine, ShardedWeightsEngine
 
     engine = ShardedWeightsEngine if zero == 3 else ShardedOptimizerEngine

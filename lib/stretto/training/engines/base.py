@@ -1,6 +1,7 @@
 """What all engines share: the starting values, the global norm and the update."""
 
 import contextlib
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from stretto.errors import StrettoError
 from stretto.nn import Fill, LanguageModel, Shard, shards
 from stretto.ops.adamw import adamw_step_
 from stretto.training.engines.state import Family, Part, Partition
-from stretto.training.mesh import Mesh, gather
+from stretto.training.mesh import Mesh
 from stretto.training.optim import OptimConfig
 
 
@@ -29,14 +30,10 @@ class Engine(ABC):
 
     def __init__(self, model: nn.Module, mesh: Mesh, optim: OptimConfig, dtype: torch.dtype) -> None:
         self.model, self.mesh, self.optim, self.dtype = model, mesh, optim, dtype
+        self.module = model  # what to call: the model, or a wrapper of it
         self.updates = 0  # for Adam's bias correction
-        self.shards = shards(model)
+        self.shards = [_on_mesh(shard, mesh) for shard in shards(model)]
         self.frozen = [shard for shard in self.shards if not shard.parameter.requires_grad]
-        # An owner cannot tell by itself that others hold copies.
-        owners = gather([shard.owner for shard in self.shards], mesh.control)
-        self.replicated = {
-            s.parameter for s, *owns in zip(self.shards, *owners, strict=True) if not all(owns)
-        }
         self.families = self._families()
         _move_buffers(model, mesh.device)
 
@@ -85,33 +82,45 @@ class Engine(ABC):
             before += size
 
     def _families(self) -> list[Family]:
-        members: dict[tuple[bool, bool], list[Shard]] = {}
+        members: dict[tuple[int, bool], list[Shard]] = {}
         for shard in self.shards:
             if shard.parameter.requires_grad:
-                key = (shard.parameter in self.replicated, len(shard.shape) < 2)
+                key = (shard.holders[1] if shard.holders else 0, len(shard.shape) < 2)
                 members.setdefault(key, []).append(shard)
         if not members:
             raise StrettoError("The model has nothing to train. Leave requires_grad on for some parameter.")
         # Sorted as their gradients arrive: sharded matrices throughout backward, replicated ones at its end.
-        return [Family(group, not vector, copied) for (copied, vector), group in sorted(members.items())]
+        groups = [group for _, group in sorted(members.items())]
+        return [Family(group, len(group[0].shape) > 1, group[0].holders, group[0].owner) for group in groups]
 
-    def _initial(self, shard: Shard, fill: Fill) -> Tensor:
+    def _source(self, fill: Fill) -> Fill:
+        """`fill`, except that a parameter which is already real keeps its first holder's values."""
+        kept = {}
+        for shard in (shard for shard in self.shards if not shard.parameter.is_meta):
+            values = shard.parameter.detach().to(self.mesh.device, torch.float32).contiguous()
+            _broadcast(values, self.mesh.dp_group)
+            _broadcast(values, self.mesh.tp_group if shard.holders == (0, 1) else None)
+            kept[shard.parameter] = values.cpu()
+
+        def source(shard: Shard, values: Tensor) -> None:
+            if shard.parameter in kept:
+                values.copy_(kept[shard.parameter])
+            else:
+                fill(shard, values)
+
+        return source
+
+    def _filled(self, shard: Shard, fill: Fill) -> Tensor:
         """The shard's starting values in fp32, so that masters lose nothing to the model's dtype."""
-        mesh = self.mesh
-        values = torch.empty(shard.local_shape, dtype=torch.float32, device=mesh.device)
-        if shard.parameter.is_meta:
-            fill(shard, values)
-        else:  # each rank drew its own
-            values.copy_(shard.parameter.detach())
-            _broadcast(values, mesh.dp_group)
-            _broadcast(values, mesh.tp_group if shard.parameter in self.replicated else None)
+        values = torch.empty(shard.local_shape, dtype=torch.float32, device=self.mesh.device)
+        fill(shard, values)
         return values
 
     def _loss(self, batch: Batch) -> Tensor:
         ids, labels = batch.ids, batch.labels
         if not isinstance(self.model, LanguageModel):  # which plans on the host, and then copies
             ids, labels = (x.to(self.mesh.device, non_blocking=True) for x in (ids, labels))
-        return self.model(ids, labels, offsets=batch.offsets, reduction="sum")
+        return self.module(ids, labels, offsets=batch.offsets, reduction="sum")
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -127,26 +136,37 @@ class Engine(ABC):
     def _norm(self, grads: list[list[Tensor]], partitioned: bool) -> Tensor:
         """The global norm, from each family's summed gradient on this rank, in flat stretches."""
         mesh = self.mesh
-        squares = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        counted = []
         for family, stretches in zip(self.families, grads, strict=True):
-            for grad in stretches:
-                if family.replicated and mesh.replicas > 2:
-                    # Three or more replicas are summed in an order that depends on the place in a bucket and
-                    # on the ring. Those differ between tensor-parallel ranks, whose copies would drift apart.
-                    shared = grad.to(mesh.device)
-                    _broadcast(shared, mesh.tp_group)
-                    grad.copy_(shared)
-                if mesh.tp_rank == 0 or not family.replicated:
-                    squares += _square_sum(grad).to(mesh.device)
+            if family.holders and mesh.replicas > 2:
+                self._take_owners(family.holders, family.owner, stretches)
+            if family.owner:
+                counted += stretches
+        squares = _square_sum(counted, mesh.device)
         for group in (mesh.tp_group, mesh.dp_group if partitioned else None):
             if group is not None:
                 dist.all_reduce(squares, group=group)
-        return squares.sqrt().float()
+        return squares.float().sqrt()
 
-    def _clipping(self, norm: Tensor) -> Tensor:
-        """The factor that clips the gradient; NaN, which stops the update, if the norm is not finite."""
-        factor = ((self.optim.clip or math.inf) / (norm + 1e-6)).clamp(max=1)
-        return factor.where(norm.isfinite(), math.nan)
+    def _take_owners(self, holders: tuple[int, int], owner: bool, stretches: list[Tensor]) -> None:
+        """Give all holders of the same parameters their owner's gradient.
+
+        Three or more replicas are summed in an order that depends on the place in a bucket and on the ring.
+        Those differ between tensor-parallel ranks, whose copies would drift apart.
+        """
+        (mine, sets), sizes = holders, [len(grad) for grad in stretches]
+        message = torch.zeros(sets, sum(sizes), dtype=torch.float32, device=self.mesh.device)
+        if owner:
+            message[mine] = torch.cat(stretches)
+        dist.all_reduce(message, group=self.mesh.tp_group)
+        torch._foreach_copy_(stretches, message[mine].to(stretches[0].device).split(sizes))
+
+    def _begin_update(self, norm: Tensor) -> Tensor:
+        """Count the update, and return the factor that clips: NaN, which stops it, if the norm is not finite."""
+        finite = norm.isfinite()
+        # To ask a GPU would stall the host, so there a refused update still advances the bias correction.
+        self.updates += finite.is_cuda or bool(finite)
+        return ((self.optim.clip or math.inf) / (norm + 1e-6)).clamp(max=1).where(finite, math.nan)
 
     def _update(
         self, partition: Partition, grad: Tensor, weight: Tensor | None, lr: float, scale: Tensor
@@ -162,7 +182,7 @@ class Engine(ABC):
             betas=(beta1, beta2),
             eps=self.optim.eps,
             weight_decay=self.optim.weight_decay if partition.family.decays else 0.0,
-            step=self.updates,
+            step=max(self.updates, 1),
             grad_scale=scale,
         )
 
@@ -175,6 +195,13 @@ def adopt(parameter: nn.Parameter, values: Tensor) -> None:
         torch.utils.swap_tensors(parameter, real)
     parameter.grad = None
     parameter.data = values
+
+
+def _on_mesh(shard: Shard, mesh: Mesh) -> Shard:
+    """One rank has no copies; and a model of ordinary modules does not know that it runs on several."""
+    if mesh.tp == 1:
+        return dataclasses.replace(shard, holders=None)
+    return dataclasses.replace(shard, owner=mesh.tp_rank == 0) if shard.holders == (0, 1) else shard
 
 
 def _move_buffers(model: nn.Module, device: torch.device) -> None:
@@ -194,8 +221,8 @@ def _broadcast(values: Tensor, group: ProcessGroup | None) -> None:
         dist.broadcast(values, group=group, group_src=0)
 
 
-def _square_sum(flat: Tensor, block: int = 4096) -> Tensor:
-    """In fp64 over blocks: one fp32 sum of a billion squares is off in the third digit on a CPU."""
-    body, tail = flat.split([len(flat) - len(flat) % block, len(flat) % block])
-    norms = torch.cat([body.view(-1, block).norm(dim=1), tail.norm().view(1)])
-    return norms.double().square().sum()
+def _square_sum(grads: list[Tensor], device: torch.device) -> Tensor:
+    # A CPU adds squares one by one in fp32, and over a long tensor the small ones get lost.
+    blocks = [block for g in grads if len(g) for block in (g.split(1 << 16) if g.is_cpu else [g])]
+    norms = torch.stack(torch._foreach_norm(blocks)) if blocks else torch.zeros(0, device=device)
+    return norms.double().square().sum().to(device)

@@ -31,10 +31,11 @@ class PlainEngine(Engine):
         self.weights: list[Tensor] = []  # for each family, in the model's dtype: the master itself in fp32
         self.grads: list[Tensor] = []
         self.sums: dict[nn.Parameter, Tensor] = {}
+        fill = self._source(fill)
         for family in self.families:
             self._flatten(family, fill)
         for shard in self.frozen:
-            adopt(shard.parameter, self._initial(shard, fill).to(dtype))
+            adopt(shard.parameter, self._filled(shard, fill).to(dtype))
         self.publish()
         self.reducer: Reducer | None = None
         self.rows: RowReducer | None = None
@@ -62,8 +63,7 @@ class PlainEngine(Engine):
         if self.rows:
             self.rows.finish()
         norm = self._norm([[grad] for grad in self.grads], partitioned=False)
-        scale = self._clipping(norm)
-        self.updates += 1
+        scale = self._begin_update(norm)
         for partition, grad, weight in zip(self.partitions, self.grads, self.weights, strict=True):
             self._update(partition, grad, None if weight is partition.master else weight, lr, scale)
             grad.zero_()
@@ -83,7 +83,7 @@ class PlainEngine(Engine):
         weight, grad = master.to(self.dtype), torch.zeros_like(master)
         for run in runs:
             parameter, shape = run.shard.parameter, run.shard.local_shape
-            master[run.place] = self._initial(run.shard, fill).flatten()
+            master[run.place] = self._filled(run.shard, fill).flatten()
             adopt(parameter, weight[run.place].view(shape))
             self.sums[parameter] = grad[run.place].view(shape)
             parameter.register_post_accumulate_grad_hook(self._collect)

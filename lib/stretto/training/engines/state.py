@@ -26,7 +26,9 @@ class Family:
 
     shards: list[Shard]
     decays: bool
-    replicated: bool  # every tensor-parallel rank holds the same values
+    # If tensor-parallel ranks hold copies: this rank's set of holders, and how many sets there are.
+    holders: tuple[int, int] | None
+    owner: bool  # no lower rank holds the same values
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,286 @@
+import dataclasses
+import errno
+import itertools
+import json
+import math
+import pickle
+import threading
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from stretto.errors import StrettoError
+from stretto.training.checkpoint import Checkpoints, boxes, folders, read_weights, storage
+
+from tests.ranks import assert_near
+from tests.training.engine_tools import (
+    GPT2,
+    LLAMA,
+    Ordinary,
+    assert_same,
+    make_engine,
+    mesh_of,
+    reference,
+    state_of,
+    train,
+    working_weights,
+)
+
+BF16 = torch.bfloat16
+FROZEN = Path(__file__).parent / "format-1"
+
+
+def save(run_dir, engine, *steps, keep=2):
+    checkpoints = Checkpoints(run_dir, engine.mesh, keep)
+    for step in steps:
+        checkpoints.save(step, engine, {"note": f"é{step}"})
+    checkpoints.wait()
+
+
+def leg(group, run_dir, steps, tp, zero, config=LLAMA, **options):
+    """Resume if there is a checkpoint, train up to `steps`, and save."""
+    engine = make_engine(group, tp, zero, config, **options)
+    first, info = Checkpoints(run_dir, engine.mesh).restore(engine) or (0, {"note": "é0"})
+    assert info == {"note": f"é{first}"}
+    history = train(engine, range(first, steps))
+    save(run_dir, engine, steps)
+    return history, state_of(engine), working_weights(engine)
+
+
+def names(run_dir):
+    return sorted(path.name for path in (run_dir / "checkpoints").iterdir())
+
+
+@pytest.fixture
+def engine():
+    return make_engine(None, 1, 0, GPT2)
+
+
+@pytest.mark.parametrize(
+    ("zero", "options"),
+    [
+        (0, {"dtype": BF16}),
+        (1, {"dtype": BF16}),
+        (2, {"offload": True}),
+        (3, {}),
+        (3, {"dtype": BF16, "lora": True}),
+    ],
+    ids=str,
+)
+def test_resuming_twice_is_bit_identical(ranks, tmp_path, zero, options):
+    layout = (2, zero, dataclasses.replace(LLAMA, dropout=0.1, attention_dropout=0.1))
+    whole = ranks.run(4, leg, tmp_path / "whole", 6, *layout, **options)
+    legs = [ranks.run(4, leg, tmp_path / "legs", steps, *layout, **options) for steps in (2, 4, 6)]
+    assert_same(torch.cat([results[0][0] for results in legs]), whole[0][0])
+    assert_same([result[1:] for result in legs[-1]], [result[1:] for result in whole])
+
+
+@pytest.mark.parametrize(
+    ("config", "lora"), [(LLAMA, False), (LLAMA, True), (Ordinary, False)], ids=list("flo")
+)
+def test_a_run_moves_between_layouts_and_stages(ranks, tmp_path, config, lora):
+    layouts = [(4, 2, 1), (4, 4, 0), (4, 1, 3), (1, 1, 0), (4, 2, 3), (4, 1, 2)]
+    legs = [
+        ranks.run(size, leg, tmp_path, steps, tp, zero, config, lora=lora)[0]
+        for steps, (size, tp, zero) in enumerate(layouts, 1)
+    ]
+    history, weights = reference(config, len(layouts), lora)
+    torch.testing.assert_close(torch.cat([leg[0] for leg in legs]), history, rtol=1e-4, atol=0)
+    saved = read_weights(tmp_path)
+    for name, values in weights.items():  # a frozen base too
+        assert_near(saved.read(name), values, 1e-4, name)
+
+
+def restored_in_bf16(group, run_dir, zero):
+    engine = make_engine(group, 2, zero, dtype=BF16)
+    Checkpoints(run_dir, engine.mesh).restore(engine)
+    saved, expected = read_weights(run_dir), []
+    for shard in engine.shards:
+        expected.append(torch.empty(shard.local_shape, dtype=BF16))
+        saved.fill(shard, expected[-1])
+    assert_same(working_weights(engine), expected)
+    train(engine, [0], lr=0.0)
+    assert_same(working_weights(engine), expected)
+    return state_of(engine)
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_masters_are_not_stale_after_a_restore(ranks, tmp_path, zero):
+    _, state, _ = leg(None, tmp_path, 1, 1, 0)
+    restored = ranks.run(4, restored_in_bf16, tmp_path, zero)[0]
+    assert all(torch.equal(restored[key], state[key]) for key in state if key.startswith("weights/"))
+
+
+def test_buffers_come_back(tmp_path):
+    leg(None, tmp_path, 1, 1, 0, Ordinary)
+    leg(None, tmp_path, 2, 1, 0, Ordinary)
+    model = Ordinary()
+    read_weights(tmp_path).load_buffers(model)
+    assert model.passes == 6
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (3, 4), (2, 3, 2), (4, 1)])
+def test_any_stretch_of_a_tensor_is_cut_into_boxes(shape):
+    full = torch.arange(math.prod(shape))
+    for start, stop in itertools.combinations_with_replacement(range(len(full) + 1), 2):
+        found = [full[:0]]
+        for corner, values in boxes._unflatten(full[start:stop], start, shape):
+            place = tuple(slice(o, o + n) for o, n in zip(corner, values.shape, strict=True))
+            assert torch.equal(full.view(shape)[place], values)
+            found.append(values.flatten())
+        assert torch.equal(torch.cat(found), full[start:stop])
+
+
+def test_a_save_holds_the_state_of_its_call_and_appears_whole(tmp_path, engine):
+    before, info, go, write = state_of(engine), {"rows": [1]}, threading.Event(), storage.write
+    checkpoints = Checkpoints(tmp_path, engine.mesh)
+    with mock.patch.object(storage, "write", lambda *arguments: go.wait() and write(*arguments)):
+        checkpoints.save(1, engine, info)
+        train(engine, [0])
+        info["rows"].append(2)
+        with pytest.raises(StrettoError, match="has no checkpoint"):
+            read_weights(tmp_path)
+        go.set()
+        assert checkpoints.restore(engine) == (1, {"rows": [1]})
+    assert_same(state_of(engine), before)
+
+
+def test_the_newest_stay_and_drafts_go(tmp_path, engine):
+    (tmp_path / "checkpoints/step-00000003.partial").mkdir(parents=True)
+    (tmp_path / "checkpoints/step-00000003.partial/__7_0.distcp").touch()
+    (tmp_path / "checkpoints/step-00000001-best").mkdir()
+    assert Checkpoints(tmp_path, engine.mesh).latest() is None
+    save(tmp_path, engine, 3, 9, 10)
+    assert names(tmp_path) == ["step-00000001-best", "step-00000009", "step-00000010"]
+    with pytest.raises(StrettoError, match=r"checkpoint\.keep=0"):
+        Checkpoints(tmp_path, engine.mesh, 0)
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 3] ^= 1
+    path.write_bytes(data)
+
+
+def halve(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize("harm", [flip, halve, Path.unlink])
+@pytest.mark.parametrize("file", ["__0_0.distcp", "manifest.json", "SHA256SUMS"])
+def test_damage_is_reported_skipped_and_kept(tmp_path, engine, caplog, harm, file):
+    save(tmp_path, engine, 1, 2)
+    folder = tmp_path / "checkpoints/step-00000002"
+    harm(folder / file)
+    contents = {path: path.read_bytes() for path in folder.iterdir()}
+    assert Checkpoints(tmp_path, engine.mesh).restore(engine)[0] == 1
+    assert f"{folder} is damaged" in caplog.text
+    save(tmp_path, engine, 2)
+    assert read_weights(tmp_path).folder.name == "step-00000002-2"
+    save(tmp_path, engine, 3, 4)
+    assert names(tmp_path) == ["step-00000002", "step-00000003", "step-00000004"]
+    assert all(path.read_bytes() == data for path, data in contents.items())
+
+
+def test_a_run_with_only_damaged_checkpoints_does_not_start_afresh(tmp_path, engine):
+    save(tmp_path, engine, 1)
+    flip(tmp_path / "checkpoints/step-00000001/__0_0.distcp")
+    with pytest.raises(StrettoError, match=r"Every checkpoint .* __0_0.distcp does not match its checksum"):
+        Checkpoints(tmp_path, engine.mesh).restore(engine)
+
+
+def full_disk(group, run_dir):
+    engine = make_engine(group, 2, 0, GPT2)
+    save(run_dir, engine, 1, 2)
+    full, messages = OSError(errno.ENOSPC, "No space left on device"), []
+    for rank, owner, name in [(3, torch, "save"), (0, Path, "write_text")]:
+        fault = full if group.rank() == rank else getattr(owner, name)
+        with (
+            mock.patch.object(owner, name, autospec=True, side_effect=fault),
+            pytest.raises(StrettoError) as raised,
+        ):
+            save(run_dir, engine, 3, keep=1)
+        messages.append(str(raised.value))
+    return messages
+
+
+def latest_step(group, run_dir):
+    return Checkpoints(run_dir, mesh_of(group, 2)).latest().step
+
+
+def test_every_rank_hears_of_a_full_disk_and_of_damage(ranks, tmp_path):
+    for message in itertools.chain(*ranks.run(4, full_disk, tmp_path)):
+        assert "step 3" in message and "No space left on device" in message
+    assert names(tmp_path) == ["step-00000001", "step-00000002"]
+    assert ranks.run(4, latest_step, tmp_path) == [2] * 4
+    flip(tmp_path / "checkpoints/step-00000002/__2_0.distcp")
+    assert ranks.run(4, latest_step, tmp_path) == [1] * 4
+
+
+def test_a_disk_that_fills_in_the_middle_of_a_tensor(tmp_path, engine):
+    save(tmp_path, engine, 1)
+    real = Path.open
+    with mock.patch.object(
+        Path, "open", lambda p, *a, **k: real(Path("/dev/full") if p.suffix == ".distcp" else p, *a, **k)
+    ):
+        with pytest.raises(StrettoError, match="No space left on device"):
+            save(tmp_path, engine, 2, keep=1)
+    assert names(tmp_path) == ["step-00000001"]
+
+
+def separate_disks(group, run_dir):
+    with pytest.raises(StrettoError, match="every node"):
+        save(run_dir / str(group.rank() // 2), make_engine(group, 2, 0, GPT2), 1)
+
+
+def test_nodes_that_do_not_share_the_folder_are_told(ranks, tmp_path):
+    ranks.run(4, separate_disks, tmp_path)
+    assert names(tmp_path / "0") == []
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "cause"),
+    [
+        ({"ffn_size": 7}, {}, r"feed_forward.up.weight has shape \(60, 15\) there and \(7, 15\) here"),
+        ({"layers": 3}, {}, r"has no weights/decoder.blocks.2"),
+        ({"layers": 1}, {}, r"also has exp_avg/decoder.blocks.1"),
+        ({}, {"lora": True}, r"has no weights/.*lora_"),
+    ],
+)
+def test_another_model_is_refused_untouched(tmp_path, engine, change, options, cause):
+    train(engine, [0])
+    save(tmp_path, engine, 1)
+    other = make_engine(None, 1, 0, dataclasses.replace(GPT2, **change), **options)
+    before = state_of(other)
+    with pytest.raises(StrettoError, match=cause):
+        Checkpoints(tmp_path, other.mesh).restore(other)
+    assert_same(state_of(other), before)
+
+
+def test_a_newer_format_is_refused_not_skipped(tmp_path, engine):
+    save(tmp_path, engine, 1, 2)
+    draft = (tmp_path / "checkpoints/step-00000002").rename(folders.draft(tmp_path / "checkpoints", 2))
+    folders.publish(draft, json.dumps({"format": 2}), {})
+    with pytest.raises(StrettoError, match=r"format 2.*Upgrade"):
+        read_weights(tmp_path)
+
+
+def test_nothing_is_unpickled_freely(tmp_path, engine):
+    save(tmp_path, engine, 1)
+    (tmp_path / "checkpoints/step-00000001/.metadata").unlink()
+    with (
+        mock.patch.object(pickle, "load", side_effect=AssertionError),
+        mock.patch.object(torch, "load", wraps=torch.load) as load,
+    ):
+        assert Checkpoints(tmp_path, engine.mesh).restore(engine)[0] == 1
+    assert {call.kwargs["weights_only"] for call in load.call_args_list} == {True}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_pytorchs_own_loader_reads_it(ranks, tmp_path):
+    _, state, _ = ranks.run(4, leg, tmp_path, 1, 2, 1)[0]
+    loaded = {key: torch.empty_like(values) for key, values in state.items()}
+    dcp.load(loaded, checkpoint_id=tmp_path / "checkpoints/step-00000001", no_dist=True)
+    assert_same(loaded, state)
