@@ -3,11 +3,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from stretto.errors import StrettoError
+from stretto.ops import fp8
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stretto.errors import StrettoError
-from stretto.ops import fp8
 from tests.ranks import DEVICE, assert_near
 
 SHAPES = [(32, 64, 48), (1, 16, 16), (19, 21, 35)]
@@ -64,6 +64,11 @@ def test_any_magnitude_is_as_near_as_fp8_allows(size, dtype):
 def test_slicing_the_tokens_does_not_change_their_rounding():
     (x, weight, _), _ = problem()
     assert_near(torch.cat([fp8.linear(part, weight) for part in x.split(5)]), fp8.linear(x, weight), 1e-4)
+
+
+def test_leading_dimensions_are_tokens():
+    (x, weight, bias), _ = problem(15)
+    assert torch.equal(fp8.linear(x.view(3, 5, -1), weight, bias), fp8.linear(x, weight, bias).view(3, 5, -1))
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])

@@ -1,6 +1,5 @@
 """Each Triton kernel against its reference: on the card if there is one, else in Triton's interpreter."""
 
-import copy
 import math
 import multiprocessing
 import os
@@ -12,9 +11,9 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from stretto.ops import adamw, int8, softmax
 from torch.utils._pytree import tree_map_only
 
-from stretto.ops import adamw, int8, softmax
 from tests.ranks import DEVICE, assert_near
 
 KERNELS = [

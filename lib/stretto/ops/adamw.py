@@ -63,7 +63,8 @@ def _step(
         g = scratch[: len(p)].copy_(grad[block]).mul_(grad_scale)
         torch._fused_adamw_(
             [p], [g], [m], [v], [], steps,
-            lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, amsgrad=False, maximize=False,
+            lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay,
+            amsgrad=False, maximize=False,
         )  # fmt: skip
         for old, new in zip(state, dense, strict=True):
             old.copy_(new)  # free where the two are one

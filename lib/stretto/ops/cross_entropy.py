@@ -150,7 +150,8 @@ def _chunks(
         logits[:, words:].fill_(-math.inf)
         found = softmax.statistics(logits, columns[rows])
         if group:
-            found = _c10d.all_gather_into_tensor(found[None], _resolve_process_group(group).size(), group)
+            ranks = _resolve_process_group(group).size()  # type: ignore[arg-type]
+            found = _c10d.all_gather_into_tensor(found[None], ranks, group)
         started.append((rows, logits, found))
         while len(started) >= (1 if start == starts[-1] else len(buffers)):
             rows, logits, found = started.popleft()

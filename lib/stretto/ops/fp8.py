@@ -29,13 +29,15 @@ def require(device: torch.device | str) -> None:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` for x [n, in], weight [out, in] and bias [out], of any sizes."""
+    """`x @ weight.T + bias` for x [..., in], weight [out, in] and bias [out], of any sizes."""
     if x.numel() == 0 or weight.numel() == 0:
         return F.linear(x, weight, bias)
     device = x.device.type
     autocast = not x.is_meta and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
-    y = _Linear.apply(_aligned(x), _aligned(weight), dtype)[: x.shape[0], : weight.shape[0]]
+    tokens, outputs = x.reshape(-1, x.shape[-1]), weight.shape[0]
+    y = _Linear.apply(_aligned(tokens), _aligned(weight), dtype)
+    y = y[: tokens.shape[0], :outputs].reshape(*x.shape[:-1], outputs)
     return y.contiguous() if bias is None else y + bias.to(dtype)
 
 

@@ -1,5 +1,8 @@
 """AdamW in Triton: each tensor is read once and written once."""
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs
+
 import math
 
 import triton

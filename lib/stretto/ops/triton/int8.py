@@ -1,5 +1,8 @@
 """The int8 wire format in Triton. A program takes a tile of blocks and rotates it on the tensor cores."""
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs
+
 import math
 
 import torch
@@ -39,7 +42,7 @@ def _grid(values: Tensor) -> tuple[int]:
 
 @triton.jit
 def _tile(n):
-    """This program's row, its blocks [tile], their values' places in the row [tile, 64], and the row's blocks."""
+    """This program's row, its blocks [tile], their places in the row [tile, 64], and the blocks in a row."""
     blocks = tl.cdiv(tl.cast(n, tl.int64), _BLOCK)
     program, per_row = tl.program_id(0).to(tl.int64), tl.cdiv(blocks, _TILE)
     block = program % per_row * _TILE + tl.arange(0, _TILE)

@@ -1,5 +1,8 @@
 """Cross-entropy's passes in Triton: one read for the statistics, one read and write for the gradient."""
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,15 +27,15 @@ def gradient_(logits: Tensor, columns: Tensor, log_sums: Tensor) -> None:
 
 
 @triton.jit
-def _statistics(logits, row_stride, stride, columns, result, n, words, BLOCK: tl.constexpr):
+def _statistics(logits, row_stride, stride, columns, result, n, WORDS: tl.constexpr, BLOCK: tl.constexpr):
     wide = result.dtype.element_ty
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
     peak = tl.full((), -3e38, wide)  # finite, so that a run of minus infinities sums to 0 and not to NaN
     sums = tl.zeros((BLOCK,), wide)
-    for start in range(0, words, BLOCK):
+    for start in range(0, WORDS, BLOCK):
         i = start + tl.arange(0, BLOCK).to(tl.int64)
-        z = tl.load(logits + i * stride, i < words, other=-float("inf")).to(wide)
+        z = tl.load(logits + i * stride, i < WORDS, other=-float("inf")).to(wide)
         new_peak = tl.maximum(peak, tl.max(z))
         sums = sums * tl.exp(peak - new_peak) + tl.exp(z - new_peak)
         peak = new_peak
