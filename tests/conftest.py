@@ -11,3 +11,10 @@ def ranks():
     pool = Pool()
     yield pool
     pool.stop()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def data_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STRETTO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -98,7 +98,7 @@ def assert_gradients(module, expected, tolerance=1e-10):
 def check_loss(model, weights, ids, labels, offsets=None, tolerance=1e-10, call=None):
     """One backward pass leaves the oracle's loss and gradients."""
     model.zero_grad()
-    loss = (call or model)(ids, labels, offsets=offsets)
+    loss = (model if call is None else call)(ids, labels, offsets=offsets)
     loss.backward()
     expected = dense.loss(ids, labels, weights, model.config, offsets)
     assert_near(loss, expected, tolerance, "loss")

@@ -16,7 +16,7 @@ from stretto.nn.sharding import Fill, Shard, shards
 from stretto.nn.state import clip_grad_norm_, full_state_dict, initializer, load_full_state_dict, materialize
 from stretto.nn.sublayers import Attention, FeedForward
 from stretto.nn.vocabulary import VocabParallelEmbedding, VocabParallelHead
-from stretto.overlap import Context
+from stretto.overlap import Context, Packing
 
 __all__ = [
     "Attention",
@@ -31,6 +31,7 @@ __all__ = [
     "GPTConfig",
     "LanguageModel",
     "LayerNorm",
+    "Packing",
     "ParallelContextDecoder",
     "Partial",
     "QKVParallelLinear",

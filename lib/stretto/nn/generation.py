@@ -161,7 +161,7 @@ def _sample(logits: Tensor, temperature: float, top_p: float, random: torch.Gene
         return logits.argmax(-1)
     chances = (logits.float() / temperature).softmax(-1)
     if top_p < 1:
-        ranked, order = chances.sort(-1, descending=True, stable=True)
+        ranked, order = chances.sort(dim=-1, descending=True, stable=True)
         chances = chances.scatter(-1, order, ranked.masked_fill(ranked.cumsum(-1) - ranked >= top_p, 0))
     # Drawn on the host, so that ranks on different cards agree.
     return torch.multinomial(chances.cpu(), 1, generator=random)[:, 0]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from stretto.ops import attention_cuda, attention_tiles
+from stretto.ops.dispatch import autocast_like_linear
 
 attention_op = torch.library.custom_op(
     "stretto::attention", attention_tiles.forward, mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
@@ -23,17 +24,7 @@ _backward_op = torch.library.custom_op(
 )
 attention_op.register_kernel("cuda", attention_cuda.forward)
 _backward_op.register_kernel("cuda", attention_cuda.backward)
-
-
-def _autocast(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(q.device.type)
-    with torch.autocast(q.device.type, enabled=False):
-        return attention_op(q.to(dtype), k.to(dtype), v.to(dtype), *rest)
-
-
-_library = torch.library.Library("stretto", "FRAGMENT")
-_library.impl("attention", _autocast, "AutocastCPU")
-_library.impl("attention", _autocast, "AutocastCUDA")
+autocast_like_linear("attention")
 
 
 @attention_op.register_fake

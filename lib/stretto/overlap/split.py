@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 
 
-def _cost(tokens: int, horizon: float) -> float:
+def _cost(tokens: float, horizon: float) -> float:
     return tokens + tokens**2 / horizon
 
 
@@ -33,7 +33,7 @@ def split_seq(rows: Sequence[int], slices: int, horizon: float = math.inf) -> li
     """Cut within rows. Later slices are shorter, because their tokens attend to more."""
     totals, tokens = _totals(rows, horizon), rows[-1]
 
-    def cost_before(token: int) -> float:
+    def cost_before(token: float) -> float:
         row = bisect.bisect_right(rows, token) - 1
         return totals[row] + _cost(token - rows[row], horizon)
 
@@ -42,6 +42,9 @@ def split_seq(rows: Sequence[int], slices: int, horizon: float = math.inf) -> li
     cuts = [0]
     for left in range(min(slices, tokens), 1, -1):
         goal = cost_before(cuts[-1]) + (totals[-1] - cost_before(cuts[-1])) / left
-        cut = round(bisect.bisect_left(range(tokens), goal - 1e-6, key=cost_before) / unit) * unit
+        # The first multiple of the unit that is less than half a unit short of the goal.
+        cut = unit * bisect.bisect_left(
+            range(tokens // unit), goal, key=lambda n: cost_before((n + 0.5) * unit)
+        )
         cuts.append(min(max(cut, cuts[-1] + 1), tokens - left + 1))
     return [*cuts, tokens]

@@ -35,15 +35,14 @@ def _run(step: Step, x: Tensor, slice: Slice, past: Past, whole: bool) -> tuple[
     return y, context.present
 
 
-def _keep_products() -> Any:
-    aten = torch.ops.aten
-    costly = [
-        aten.mm.default,
-        aten.addmm.default,
-        aten._scaled_mm.default,
-        torch.ops.stretto.attention.default,
-    ]
-    return create_selective_checkpoint_contexts(costly)
+def _is_costly(context: Any, op: Any, *arguments: Any, **options: Any) -> bool:
+    if op is torch.ops.stretto.attention.default:
+        # Skipping attention that draws random numbers would shift the masks of all later dropout.
+        return not arguments[-1]
+    return op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._scaled_mm.default)
+
+
+_keep_products = functools.partial(create_selective_checkpoint_contexts, _is_costly)
 
 
 def _run_cheap(*arguments: Any) -> tuple[Tensor, Past]:

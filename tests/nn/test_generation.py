@@ -1,0 +1,74 @@
+import collections
+
+import pytest
+import torch
+
+from stretto import StrettoError
+from tests.nn import dense
+from tests.nn.cases import CONFIGS, build
+from tests.nn.test_model import DROPPING
+
+
+def greedy(weights, config, prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(dense.logits(torch.tensor([ids]), weights, config)[0, -1].argmax()))
+    return ids[len(prompt) :]
+
+
+def check_greedy(group, config):
+    model, weights = build(group, config, slices=2)
+    for prompts in ([[3, 1, 4, 1, 5, 9, 2]], [[2], [7, 1, 8, 2, 8, 1, 8], [1, 6, 1]], [[1, 2], [3, 4]]):
+        made = zip(*model.generate(prompts, max_new_tokens=6), strict=True)
+        assert [list(row) for row in made] == [greedy(weights, config, prompt, 6) for prompt in prompts]
+    assert model.decoder.dropout.training
+
+
+@pytest.mark.parametrize("tp", [1, 4])
+@pytest.mark.parametrize(
+    "config", [CONFIGS["gpt2"], CONFIGS["llama"], DROPPING], ids=["gpt2", "llama", "gptj"]
+)
+def test_the_cache_gives_the_dense_models_tokens(ranks, config, tp):
+    ranks.run(tp, check_greedy, config)
+
+
+def test_the_cache_grows():
+    model, weights = build(None, "neox")
+    made = [token for (token,) in model.generate([[1, 2]], max_new_tokens=70, temperature=1e-9)]
+    assert (
+        made
+        == dense.logits(torch.tensor([[1, 2, *made]]), weights, model.config)[0, 1:-1].argmax(-1).tolist()
+    )
+
+
+def test_each_prompt_stops_at_its_own_stop_token():
+    model, weights = build(None, "llama")
+    made = {token: greedy(weights, model.config, [token], 3) for token in range(1, 23)}
+    first = made[1]
+    other, second = next((token, tokens) for token, tokens in made.items() if first[0] not in tokens)
+    steps = list(model.generate([[1], [other]], max_new_tokens=3, stop_ids={first[0]}))
+    assert steps == [[first[0], second[0]], [None, second[1]], [None, second[2]]]
+    assert list(model.generate([[1]], max_new_tokens=9, stop_ids={first[0]})) == [[first[0]]]
+
+
+def test_sampling_follows_temperature_top_p_and_the_limit():
+    model, weights = build(None, "gpt2")
+    chances = (dense.logits(torch.tensor([[4]]), weights, model.config)[0, 0, :20] / 0.7).softmax(0).tolist()
+    kept = {}
+    for token in sorted(range(20), key=chances.__getitem__, reverse=True):
+        if sum(kept.values()) < 0.6:
+            kept[token] = chances[token]
+    (step,) = model.generate([[4]] * 3000, max_new_tokens=1, temperature=0.7, top_p=0.6, vocab_limit=20)
+    shares = {token: count / 3000 for token, count in collections.Counter(step).items()}
+    assert shares == pytest.approx(
+        {token: chance / sum(kept.values()) for token, chance in kept.items()}, abs=0.03
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [([[]], {}, "at least one token"), ([[1]], {"top_p": 0}, "top_p"), ([[1] * 39], {}, "learned positions")],
+)
+def test_bad_requests_are_refused_at_once(prompts, options, message):
+    with pytest.raises(StrettoError, match=message):
+        build(None, "gpt2")[0].generate(prompts, max_new_tokens=3, **options)

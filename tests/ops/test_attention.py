@@ -1,0 +1,82 @@
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+
+from stretto.ops import attention_cuda
+from stretto.ops.attention import attention, attention_op
+from stretto.overlap import Packing
+from tests.ranks import DEVICE, assert_near
+
+
+def operands(documents, start, dtype=torch.float64, size=8):
+    """The last slice of one row. All three are strided views, as they are in a model."""
+    slice = Packing.of(1, documents[-1], documents).cut(sorted({0, start, documents[-1]}), DEVICE)[-1]
+    fused = torch.randn(documents[-1], 8, size, generator=torch.Generator().manual_seed(0)).to(DEVICE, dtype)
+    q, k, v = (x.requires_grad_() for x in (fused[start:, :4], fused[:, 4:6], fused[:, 6:]))
+    return q, k, v, slice.offsets, slice.bounds
+
+
+def dense(q, k, v, documents, window):
+    owner = torch.cat([torch.full((b - a,), a) for a, b in itertools.pairwise(documents)])
+    behind = torch.arange(len(k))[:, None] - torch.arange(len(k))
+    seen = (owner[:, None] == owner) & (behind >= 0) & (behind < (window or len(k)))
+    q, k, v = q.double(), k.double().repeat_interleave(2, 1), v.double().repeat_interleave(2, 1)
+    scores = torch.einsum("ihd,jhd->hij", q, k) / q.shape[-1] ** 0.5
+    return torch.einsum(
+        "hij,jhd->ihd", scores.masked_fill(~seen[-len(q) :].to(DEVICE), -torch.inf).softmax(-1), v
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize("window", [0, 1, 70])
+@pytest.mark.parametrize(
+    ("documents", "start"),
+    [([0, 128, 256], 0), ([0, 5, 10, 11, 600], 0), ([0, 30, 590, 600], 100), ([0, 9], 8)],
+)
+def test_matches_dense_attention(documents, start, window, dtype, tolerance):
+    q, k, v, *layout = operands(documents, start, dtype, 64)
+    out, expected = attention(q, k, v, *layout, window), dense(q, k, v, documents, window)
+    assert_near(out, expected, tolerance)
+    wanted = torch.autograd.grad(expected.sin().sum(), (q, k, v))
+    for create_graph in (False, True):
+        grads = torch.autograd.grad(out.sin().sum(), (q, k, v), retain_graph=True, create_graph=create_graph)
+        assert_near(*(torch.cat([x.flatten() for x in xs]) for xs in (grads, wanted)), tolerance)
+
+
+def test_dropout_keeps_the_mean_and_drops_its_share():
+    q, k, v, *layout = operands(list(range(2001)), 0)  # each token sees itself alone
+    ratios = (attention(q, k, torch.ones_like(v), *layout, dropout=0.25)[..., 0] * 0.75).round(decimals=9)
+    assert ratios.unique().tolist() == [0, 1]
+    assert ratios.mean().item() == pytest.approx(0.75, abs=0.02)
+
+
+def test_opcheck():
+    results = torch.library.opcheck(attention_op, (*operands([0, 2, 9], 4, torch.float32), 3, 0.0))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_autocast_and_any_strides():
+    q, k, v, *layout = operands([0, 9], 0, torch.float32)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert attention(q, k, v.bfloat16(), *layout).dtype == torch.bfloat16
+    assert_near(attention(q.mT.contiguous().mT, k, v, *layout), dense(q, k, v, [0, 9], 0), 1e-5)
+
+
+@pytest.mark.parametrize(("documents", "start", "cudnn"), [([0, 8, 16], 0, True), ([0, 3, 16], 5, False)])
+def test_the_gpu_kernels_are_called_with_fitting_shapes(documents, start, cudnn):
+    """torch's own shape functions stand in for the kernels."""
+    q, k, v, offsets, bounds = (x.detach() for x in operands(documents, start, torch.bfloat16))
+    q, k, v, offsets = (x.to("meta") for x in (q, k, v, offsets))
+    with (
+        mock.patch.object(attention_cuda, "is_fused", lambda q: True),
+        mock.patch.object(attention_cuda, "_prefers_cudnn", lambda *_: cudnn),
+        mock.patch("torch.cuda.device"),
+    ):
+        results = attention_cuda.forward(q, k, v, offsets, bounds, 0, 0.0)
+        grads = attention_cuda.backward(q, q, k, v, *results, offsets, bounds, 0, 0.0)
+    promised = [*attention_op(q, k, v, offsets, bounds, 0, 0.0), q, k, v]
+    assert [(x.shape, x.dtype, x.is_contiguous()) for x in (*results, *grads)] == [
+        (x.shape, x.dtype, True) for x in promised
+    ]

@@ -1,0 +1,38 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from stretto.ops.norm import norm, norm_op
+from tests.ranks import DEVICE, assert_near
+
+
+def operands(dtype):
+    values = torch.randn(3, 40, 40, generator=torch.Generator().manual_seed(0)).to(DEVICE, dtype)
+    return [
+        x.requires_grad_() for x in (3 * values[0].T + 1, values[1, :, 0], values[2, :, 0])
+    ]  # none contiguous
+
+
+@pytest.mark.parametrize("centered", [True, False])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.01)])
+def test_matches_torch(centered, dtype, tolerance):
+    x, weight, bias = inputs = operands(dtype)
+    wide = [t.double() for t in inputs]
+    expected = (
+        F.layer_norm(wide[0], [40], *wide[1:], 0.1)
+        if centered
+        else F.rms_norm(wide[0], [40], wide[1], 0.1) + wide[2]
+    )
+    y, pull = norm(x, weight, bias, 0.1, centered), x.detach().cos()
+    assert_near(y, expected, tolerance)
+    for ours, theirs in zip(
+        *(torch.autograd.grad(z, inputs, pull.to(z)) for z in (y, expected)), strict=True
+    ):
+        assert_near(ours, theirs, 2 * tolerance)
+
+
+@pytest.mark.parametrize("centered", [True, False])
+def test_opcheck(centered):
+    assert set(torch.library.opcheck(norm_op, (*operands(torch.float32), 1e-5, centered)).values()) == {
+        "SUCCESS"
+    }
