@@ -1,13 +1,11 @@
 """Between config.json and GPTConfig, in both directions."""
 
-from dataclasses import fields
-
 from stretto.errors import StrettoError
 from stretto.hf.families import FAMILIES, Family
-from stretto.hf.settings import Json, Key, Only, unsupported
+from stretto.hf.settings import Json, Key, Only, Setting, unsupported
 from stretto.nn import GPTConfig
 
-_EVERY_FAMILY = (
+_EVERY_FAMILY: tuple[Setting, ...] = (
     Key("initializer_range", 0.02, "init_std"),
     Only("quantization_config"),
     Only("auto_map"),  # the model's own code, which is never run and may compute anything
@@ -41,10 +39,7 @@ def write_config(config: GPTConfig, original: Json | None = None) -> tuple[Famil
             family, written = read_config(json)
         except StrettoError:  # the family has no model of this shape
             continue
-        wanted, got = _maths(config), _maths(written)
-        lost = [
-            f"{name}={got[name]!r} (not {value!r})" for name, value in wanted.items() if got[name] != value
-        ]
+        lost = _differences(config, written)
         if not lost:
             return family, json
         misses.append((family.model_type, lost))
@@ -62,9 +57,9 @@ def _write(family: Family, config: GPTConfig) -> Json:
     return json
 
 
-def _maths(config: GPTConfig) -> Json:
-    """The fields that decide the model's function, in one spelling."""
-    values = {field.name: getattr(config, field.name) for field in fields(config)}
-    values["rope_size"] = config.rope_size or config.head_size
-    unused = {name for name in values if name.startswith("rope_") and config.positions != "rope"}
-    return {name: value for name, value in values.items() if name not in _TRAINING_ONLY | unused}
+def _differences(config: GPTConfig, written: GPTConfig) -> list[str]:
+    """The fields of `written` that make it compute another function than `config`."""
+    wanted, got = (vars(c) | {"rope_size": c.rope_size or c.head_size} for c in (config, written))
+    both_rope = config.positions == written.positions == "rope"
+    names = [name for name in wanted if name not in _TRAINING_ONLY and (both_rope or "rope" not in name)]
+    return [f"{name}={got[name]!r} (not {wanted[name]!r})" for name in names if got[name] != wanted[name]]

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 
 from stretto.errors import StrettoError
@@ -25,14 +26,16 @@ TOKENIZER = (
 )
 
 
-def fetch(path: str, patterns: Iterable[str], revision: str | None = None) -> Path:
+def fetch(path: str, patterns: Iterable[str], revision: str | None = None, progress: bool = True) -> Path:
     """Return `path` if it is a folder, else the hub model's cached folder with the matching files in it."""
     if Path(path).expanduser().is_dir():
         return Path(path).expanduser().absolute()
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(path, revision=revision, allow_patterns=list(patterns)))
+        with nullcontext() if progress else disable_progress_bars():
+            return Path(snapshot_download(path, revision=revision, allow_patterns=list(patterns)))
     except (OSError, ValueError) as error:
         raise StrettoError(
             f"{path!r} is not a folder, and fetching it from the Hugging Face hub failed. Check the name, "

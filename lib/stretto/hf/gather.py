@@ -19,7 +19,7 @@ def gather_on_first_rank(model: LanguageModel, use: Callable[[Read], None]) -> N
     That rank announces each step: a name to gather, then None or an error. So whatever stops it,
     a full disk say, no other rank is left waiting in a collective.
     """
-    group, device = model.group, next(model.parameters()).device
+    group, device = model.group, model.device
     by_name = defaultdict(list)
     for shard in shards(model):
         by_name[shard.name].append(shard)

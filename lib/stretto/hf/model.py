@@ -1,7 +1,7 @@
 """The language model with the two methods that connect it to Hugging Face folders."""
 
 import os
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 from filelock import FileLock
 
+from stretto.comm import GroupLike
 from stretto.data import Tokenizer
 from stretto.errors import StrettoError
 from stretto.hf.gather import gather_on_first_rank
 from stretto.hf.pretrained import Pretrained
 from stretto.hf.writer import Read, export
 from stretto.nn import LanguageModel, materialize
+from stretto.nn.linear import ParallelLinear
 
 
 class GPT(LanguageModel):
@@ -27,7 +29,7 @@ class GPT(LanguageModel):
         cls,
         path: str | os.PathLike[str],
         *,
-        group: Any = None,
+        group: GroupLike = None,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
         **options: Any,
@@ -71,7 +73,7 @@ class GPT(LanguageModel):
 
         gather_on_first_rank(self, write)
 
-    def _turn_at(self, folder: Path) -> Any:
+    def _turn_at(self, folder: Path) -> AbstractContextManager[object]:
         """Replicas cannot see each other from here, so those that name the same folder take turns."""
         if dist.is_initialized() and dist.get_world_size() > self.group.size:
             return FileLock(folder.resolve().with_name(f".{folder.resolve().name}.lock"))
@@ -79,7 +81,7 @@ class GPT(LanguageModel):
 
     def _lora(self) -> tuple[int, float] | None:
         """Rank and alpha, if `add_lora` has been applied."""
-        adapted: list[Any] = [m for m in self.modules() if getattr(m, "lora_a", None) is not None]
+        adapted = [m for m in self.modules() if isinstance(m, ParallelLinear) and m.lora_scale]
         settings = {(len(linear.lora_a), linear.lora_scale * len(linear.lora_a)) for linear in adapted}
         if len(settings) > 1:
             raise StrettoError("The layers' LoRA ranks or scales differ. Set them with one call of add_lora.")

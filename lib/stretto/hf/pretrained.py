@@ -30,7 +30,7 @@ class Pretrained:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         small = (files.CONFIG, files.GENERATION_CONFIG, files.WEIGHTS_INDEX, *files.TOKENIZER)
-        self.folder = files.fetch(self.path, small)
+        self.folder = files.fetch(self.path, small, progress=False)
         if not (self.folder / files.CONFIG).exists():
             raise StrettoError(
                 f"{self.path} has no {files.CONFIG}, so it is not a whole Hugging Face model. "

@@ -140,8 +140,8 @@ class Rope:
 
     def _read_size(self, rope: Json, json: Json, fields: Json) -> int | None:
         key = "partial_rotary_factor"
-        fraction = json.get(key) or rope.get(key, json.get(self.fraction_key or "", self.fraction))
-        if fraction == 1:
+        fraction = rope.get(key, json.get(self.fraction_key or key, self.fraction))
+        if fraction in (1, None):
             return None
         if self.fraction_key is None:
             raise unsupported(key, fraction, "only 1.0 in this family")

@@ -1,0 +1,1 @@
+"""Whole steps on one device: Stretto beside transformers and torchtitan."""

@@ -1,0 +1,68 @@
+"""Stretto: training through the `stretto.train` command, the rest through the public model."""
+
+import json
+import runpy
+import statistics
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.one_device import data
+from benchmarks.one_device.cases import Case
+from benchmarks.one_device.clock import Clock, Result
+
+
+def run(case: Case, folder: Path, overrides: tuple[str, ...] = ()) -> Result:
+    return train(case, folder, overrides) if case.task in ("training", "chat") else infer(case)
+
+
+def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
+    sys.argv[1:] = [
+        f"model={case.preset}",
+        *(f"model.{key}={value}" for key, value in case.changes.items()),
+        *data.write_files(case, folder),
+        f"data.seq_len={case.length}",
+        f"data.cache_dir={folder / 'data'}",
+        f"train.global_batch={case.rows}",
+        f"train.micro_batch={case.rows}",
+        f"train.steps={case.warmup + case.steps}",
+        f"lora.rank={case.lora_rank}",
+        f"device={case.device}",
+        f"run_dir={folder / 'run'}",
+        "log.sample_tokens=0",
+        *overrides,
+    ]
+    metrics, first_line_at = folder / "run" / "metrics.jsonl", []
+
+    def watch() -> None:
+        while not (metrics.exists() and metrics.stat().st_size):
+            time.sleep(0.02)
+        first_line_at.append(time.time())
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    runpy.run_module("stretto.train", run_name="__main__")
+    records = [json.loads(line) for line in metrics.read_text().splitlines()][case.warmup :]
+    watcher.join()
+    rate = statistics.harmonic_mean(record["tokens_per_s"] for record in records)
+    return Result(rate, records[-1]["memory_gib"], first_line_at[0])
+
+
+@torch.no_grad()
+def infer(case: Case) -> Result:
+    from stretto.hf import GPT
+
+    dtype = torch.bfloat16 if case.gpu else torch.float32
+    model, clock = GPT(case.config, device=case.device, dtype=dtype, compiled=case.gpu).eval(), Clock(case)
+    batches = data.batches(case)
+    prompts = batches.tolist()
+    for step, ids in enumerate(batches):
+        if case.task == "evaluation":
+            model.loss(ids, ids)
+        else:
+            list(model.generate(prompts[step], max_new_tokens=1))
+        clock.tick(ids.numel())
+    return clock.result()
