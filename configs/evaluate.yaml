@@ -1,0 +1,3 @@
+defaults:
+  - evaluate_keys
+  - _self_

@@ -1,0 +1,3 @@
+defaults:
+  - export_keys
+  - _self_

@@ -1,0 +1,3 @@
+defaults:
+  - generate_keys
+  - _self_

@@ -1,0 +1,5 @@
+# Keys and defaults come from stretto.training.config; `python -m stretto.train --help` explains them.
+defaults:
+  - train_keys
+  - model: tiny
+  - _self_

@@ -1,0 +1,22 @@
+"""Print a model's loss and perplexity on some data. With run_dir, the data keys default to the run's.
+
+python -m stretto.evaluate run_dir=runs/chat data.valid=held-out.jsonl
+"""
+
+from stretto.cli import Command
+from stretto.training.config import EvaluateConfig
+
+
+def work(configs: list[EvaluateConfig]) -> None:
+    from stretto.training.evaluation import evaluate
+    from stretto.training.world import joined
+
+    with joined(configs[0].device, configs[0].parallel):
+        for config in configs:
+            evaluate(config)
+
+
+command = Command("evaluate", __doc__, EvaluateConfig, work)
+
+if __name__ == "__main__":
+    command.main()

@@ -1,0 +1,23 @@
+"""Write a run's latest weights as a folder that transformers loads, or as an adapter for peft.
+
+python -m stretto.export run_dir=runs/chat out=my-model
+"""
+
+from stretto.cli import Command
+from stretto.training.config import ExportConfig
+from stretto.training.progress import announce, is_first_rank
+
+
+def work(configs: list[ExportConfig]) -> None:
+    if is_first_rank():
+        from stretto.training.weights import export_model
+
+        for config in configs:
+            export_model(config)
+            announce(f"Wrote {config.out}.")
+
+
+command = Command("export", __doc__, ExportConfig, work)
+
+if __name__ == "__main__":
+    command.main()

@@ -1,0 +1,22 @@
+"""Continue or answer prompts with a model, printing the text as it comes.
+
+python -m stretto.generate run_dir=runs/chat prompt="'Hello, world'"
+"""
+
+from stretto.cli import Command
+from stretto.training.config import GenerateConfig
+
+
+def work(configs: list[GenerateConfig]) -> None:
+    from stretto.training.generation import generate
+    from stretto.training.world import joined
+
+    with joined(configs[0].device, configs[0].parallel):
+        for config in configs:
+            generate(config)
+
+
+command = Command("generate", __doc__, GenerateConfig, work)
+
+if __name__ == "__main__":
+    command.main()

@@ -1,0 +1,25 @@
+"""Tokenise and pack data ahead of training, which otherwise does it on first use.
+
+It takes the same command line as stretto.train, and acts on the keys below.
+
+    python -m stretto.prepare data.train=corpus/ data.tokenizer=openai-community/gpt2 data.seq_len=1024
+"""
+
+from stretto.cli import Command
+from stretto.data import load_tokenizer, prepare
+from stretto.training.config import TrainConfig
+from stretto.training.progress import announce, is_first_rank
+
+
+def work(configs: list[TrainConfig]) -> None:
+    for config in configs:
+        tokenizer = load_tokenizer(config.tokenizer)
+        for split in ("train", "valid"):
+            if rows := prepare(config.data, tokenizer, split, progress=is_first_rank()):
+                announce(f"data.{split}: {rows.summary()}\n  in {rows.folder}")
+
+
+command = Command("prepare", __doc__, TrainConfig, work, shown=("data.", "model.pretrained"))
+
+if __name__ == "__main__":
+    command.main()

@@ -1,0 +1,138 @@
+"""From the `model` and `lora` keys to a module, for training and for using the result."""
+
+import inspect
+import pkgutil
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from stretto.data import Tokenizer
+from stretto.errors import StrettoError
+from stretto.hf import GPT, Pretrained
+from stretto.nn import Fill, GPTConfig, LanguageModel, RopeScaling, Shard, add_lora, initializer
+from stretto.training.config import ModelConfig, TrainConfig
+
+FREE_OF_WEIGHTS = {"dropout", "attention_dropout", "embedding_dropout"}
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that it takes to build a run's model again. Checkpoints carry it."""
+
+    architecture: GPTConfig
+    pretrained: str | None = None
+    lora: tuple[int, float] | None = None  # rank and alpha
+    target: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: TrainConfig, tokenizer: Tokenizer) -> "Blueprint":
+        model, lora = config.model, config.lora
+        if model._target_ and model.pretrained:
+            raise StrettoError("model._target_ and model.pretrained each name a model. Set only one.")
+        if model.args and not model._target_:
+            raise StrettoError("model.args are for your own class. Name it with model._target_.")
+        source = model.pretrained
+        if source and Path(source).is_dir():
+            source = str(Path(source).resolve())
+        factors = (lora.rank, lora.alpha or 2.0 * lora.rank) if lora.rank else None
+        blueprint = cls(_architecture(model, tokenizer), source, factors, model._target_, model.args)
+        blueprint.check_fits(tokenizer, config.data.seq_len)
+        return blueprint
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Blueprint":
+        architecture, lora = _gpt_config(**saved["architecture"]), saved["lora"]
+        return cls(**{**saved, "architecture": architecture, "lora": lora and tuple(lora)})
+
+    def keys(self) -> dict[str, Any]:
+        """Its values under the names that users know."""
+        rank, alpha = self.lora or (0, None)
+        model = {"pretrained": self.pretrained, "_target_": self.target, "args": self.args}
+        model |= asdict(self.architecture)
+        return {f"model.{key}": value for key, value in model.items()} | {
+            "lora.rank": rank,
+            "lora.alpha": alpha,
+        }
+
+    def check_fits(self, tokenizer: Tokenizer, seq_len: int) -> None:
+        shape = self.architecture
+        if tokenizer.vocab_size > shape.vocab_size:
+            raise StrettoError(
+                f"The tokenizer has {tokenizer.vocab_size} tokens and the model only {shape.vocab_size}. "
+                "Set data.tokenizer to the model's own, or raise model.vocab_size."
+            )
+        if shape.positions == "learned" and seq_len > shape.max_positions:
+            raise StrettoError(
+                f"data.seq_len={seq_len} is more than the model's {shape.max_positions} learned positions. "
+                "Lower data.seq_len, or raise model.max_positions."
+            )
+
+    def build(self, group: ProcessGroup | None, **options: Any) -> nn.Module:
+        """The built-in model on the meta device, or the user's class with the values it gives itself."""
+        if self.target:
+            model = _build_own(self.target, self.architecture, group, options, self.args)
+        else:
+            model = GPT(self.architecture, group=group, device="meta", **options)
+        if self.lora:
+            add_lora(model, *self.lora)
+        return model
+
+    def start(self, model: nn.Module, seed: int) -> Fill:
+        """The values that a new run starts from."""
+        random = initializer(model, seed)
+        base = Pretrained(self.pretrained).fill if self.pretrained else random
+
+        def fill(shard: Shard, values: Tensor) -> None:
+            (random if shard.name.endswith(("lora_a", "lora_b")) else base)(shard, values)
+
+        return fill
+
+
+def _architecture(model: ModelConfig, tokenizer: Tokenizer) -> GPTConfig:
+    given = model.given()
+    if model.pretrained:
+        if fixed := [name for name in given if name not in FREE_OF_WEIGHTS]:
+            raise StrettoError(
+                f"model.pretrained brings its architecture, so model.{fixed[0]} cannot be set. "
+                "Remove that key, or the preset that sets it."
+            )
+        return replace(Pretrained(model.pretrained).config, **given)
+    if missing := [name for name in ("hidden_size", "layers", "heads") if name not in given]:
+        raise StrettoError(f"model.{missing[0]} is not set. Set it, a model preset or model.pretrained.")
+    return _gpt_config(**{"vocab_size": tokenizer.vocab_size, **given})
+
+
+def _gpt_config(rope_scaling: dict[str, Any] | None = None, **others: Any) -> GPTConfig:
+    names = [key.name for key in fields(RopeScaling)]
+    if rope_scaling and set(rope_scaling) != set(names):
+        raise StrettoError(f"model.rope_scaling needs exactly these keys: {', '.join(names)}.")
+    return GPTConfig(rope_scaling=RopeScaling(**rope_scaling) if rope_scaling else None, **others)
+
+
+def _build_own(
+    target: str, shape: GPTConfig, group: ProcessGroup | None, options: dict[str, Any], args: dict[str, Any]
+) -> nn.Module:
+    try:
+        kind = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise StrettoError(
+            f"model._target_={target} cannot be imported ({error}). "
+            "Write it as module.Class, with the module in this folder or on PYTHONPATH."
+        ) from None
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise StrettoError(f"model._target_={target} is not a subclass of torch.nn.Module. Name one that is.")
+    # An option is passed only where it asks for something, so a class names just those that it supports.
+    defaults = inspect.signature(LanguageModel).parameters
+    asked = {name: value for name, value in options.items() if value != defaults[name].default}
+    try:
+        call = inspect.signature(kind).bind(shape, group=group, **asked, **args)
+    except TypeError as error:
+        raise StrettoError(
+            f"{target} cannot be built ({error}). It is called with a GPTConfig and with the keywords "
+            f"{', '.join(['group', *asked, *args])}. Accept them, or unset what asks for them."
+        ) from None
+    return kind(*call.args, **call.kwargs)

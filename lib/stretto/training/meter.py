@@ -1,0 +1,67 @@
+"""Measures steps without making the host wait for the device."""
+
+import os
+import resource
+import time
+
+import torch
+from torch import Tensor
+
+
+class Moment:
+    """When the device gets through the work that has been queued so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.time, self.event = time.perf_counter(), None
+        if device.type == "cuda":
+            self.event = torch.cuda.Event(enable_timing=True)
+            self.event.record()
+
+    def seconds_since(self, earlier: "Moment") -> float:
+        """Waits for this moment, and not for work that was queued after it."""
+        if self.event is None:
+            return self.time - earlier.time
+        self.event.synchronize()
+        return earlier.event.elapsed_time(self.event) / 1000
+
+
+class Reading:
+    """Scalars on their way to the host."""
+
+    def __init__(self, start: Moment, *scalars: Tensor) -> None:
+        values = torch.stack([scalar.float() for scalar in scalars])
+        self.values = values.to("cpu", non_blocking=True)  # from a GPU, into pinned memory
+        self.start, self.end = start, Moment(values.device)
+
+    def take(self) -> list[float]:
+        """The seconds since `start`, and then the scalars."""
+        return [self.end.seconds_since(self.start), *self.values.tolist()]
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The FLOP/s of one large matrix product here: the yardstick of utilisation."""
+    size = 4096 if device.type == "cuda" else 384
+    # Random values, because a GPU multiplies constants with less power and so at a higher clock.
+    x = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
+    seconds = []
+    for _ in range(8):
+        start = Moment(device)
+        for _ in range(4):
+            torch.mm(x, x.T)
+        seconds.append(Moment(device).seconds_since(start) / 4)
+    return 2 * size**3 / min(seconds)
+
+
+def device_memory(device: torch.device) -> int:
+    """In bytes: all of a GPU's, or this rank's share of the machine's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: what tensors took on a GPU, or the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,98 @@
+"""Where each step's numbers go. Every sink forgets the steps that a resumed run is about to repeat."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Protocol
+
+from stretto.errors import StrettoError
+from stretto.training.config import TrainConfig
+from stretto.training.progress import Progress
+
+Record = dict[str, float]
+
+
+class Sink(Protocol):
+    def write(self, record: Record) -> None: ...
+    def close(self) -> None: ...
+
+
+class JsonLines:
+    def __init__(self, path: Path, done: int) -> None:
+        self.file = path.open("a+b", buffering=0)
+        self.file.seek(0)
+        lines = self.file.read().splitlines(keepends=True)
+        self.file.truncate(sum(len(line) for line in lines if self._is_kept(line, done)))
+
+    @staticmethod
+    def _is_kept(line: bytes, done: int) -> bool:
+        return line.endswith(b"}\n") and json.loads(line)["step"] <= done  # a kill may cut the last line
+
+    def write(self, record: Record) -> None:
+        self.file.write(json.dumps(record).encode() + b"\n")
+
+    def close(self) -> None:
+        self.file.close()
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, done: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.writer = SummaryWriter(str(folder), purge_step=done + 1)
+
+    def write(self, record: Record) -> None:
+        for name, value in record.items():
+            if name != "step":
+                self.writer.add_scalar(name, value, record["step"])
+        self.writer.flush()  # or a kill would leave a gap before the checkpoint
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, config: TrainConfig, run_id: str) -> None:
+        try:
+            import wandb
+        except ImportError:
+            raise StrettoError("log.wandb needs the wandb package: pip install wandb.") from None
+        folder = Path(config.run_dir)
+        self.run = wandb.init(
+            project=config.log.wandb, id=run_id, name=folder.name, dir=folder, resume="allow"
+        )
+        self.run.config.update(asdict(config), allow_val_change=True)
+        self.first = self.run.step  # its history can only grow, so repeated steps are not sent again
+
+    def write(self, record: Record) -> None:
+        if record["step"] >= self.first:
+            self.run.log(record, step=record["step"], commit=True)
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+def _open_sinks(config: TrainConfig, run_id: str, done: int) -> Iterator[Sink]:
+    folder = Path(config.run_dir)
+    if config.log.wandb:
+        yield WeightsAndBiases(config, run_id)
+    if config.log.tensorboard:
+        yield TensorBoard(folder / "tensorboard", done)
+    yield JsonLines(folder / "metrics.jsonl", done)
+    yield Progress(done, config.train.steps, config.log.every)
+
+
+@contextmanager
+def recording(config: TrainConfig, rank: int, run_id: str, done: int) -> Iterator[Callable[[Record], None]]:
+    """Yields a function that records the steps after `done`. Only rank 0 writes."""
+    with ExitStack() as stack:
+        wanted = _open_sinks(config, run_id, done) if rank == 0 else ()
+        sinks = [stack.enter_context(closing(sink)) for sink in wanted]
+
+        def record(values: Record) -> None:
+            for sink in sinks:
+                sink.write(values)
+
+        yield record

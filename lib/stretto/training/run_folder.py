@@ -1,0 +1,110 @@
+"""The folder of a run: who may write to it, and what a resumed job must have in common with it."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from stretto.data import Rows, Tokenizer
+from stretto.errors import StrettoError
+from stretto.hf import Pretrained
+from stretto.training.blueprint import Blueprint
+from stretto.training.config import SETTINGS, TrainConfig
+from stretto.training.layout import Layout
+from stretto.training.mesh import Mesh
+from stretto.training.world import on_first_rank
+
+TOKENIZER = "tokenizer"
+BASE = "base"  # the pretrained model's config files, which an export starts from
+PLAN = "plan.json"
+
+
+@contextmanager
+def locked(folder: Path, mesh: Mesh) -> Iterator[None]:
+    """Be the only live job in `folder`. The system drops the lock when its process dies."""
+    lock = FileLock(folder / "lock", blocking=False)
+
+    def acquire() -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise StrettoError(
+                f"Another job is training in {folder}. Stop it, or set another run_dir."
+            ) from None
+        except OSError as error:
+            raise StrettoError(
+                f"run_dir={folder} cannot be written ({error}). Choose another folder."
+            ) from None
+
+    try:
+        on_first_rank(mesh, acquire)
+        yield
+    finally:
+        lock.release()
+
+
+def describe_run(config: TrainConfig, blueprint: Blueprint, rows: Rows) -> dict[str, Any]:
+    """What a new run's checkpoints say about it. The step and `fixed` determine data order and dropout."""
+    fixed = blueprint.keys() | {
+        "data.seq_len": config.data.seq_len,
+        "train.global_batch": config.train.global_batch,
+        "train.seed": config.train.seed,
+    }
+    return {
+        "id": uuid.uuid4().hex,
+        "config": asdict(config),
+        "blueprint": asdict(blueprint),
+        "fixed": fixed,
+        "data": rows.fingerprint,
+    }
+
+
+def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
+    before = saved["fixed"]
+    changes = [
+        f"{key} was {before[key]} and is now {value}"
+        for key, value in now["fixed"].items()
+        if before.get(key, value) != value
+    ]
+    if not changes and saved["data"] != now["data"]:
+        changes = ["data.train has other contents, or is read with another tokenizer or other fields"]
+    if changes:
+        raise StrettoError(
+            f"{folder} holds a different run: {'; '.join(changes)}. "
+            "To resume it, undo that change. To start a new run, set another run_dir."
+        )
+
+
+def store_companions(folder: Path, blueprint: Blueprint, tokenizer: Tokenizer) -> None:
+    """Make the folder enough by itself for export, evaluation and generation."""
+    tokenizer.save(folder / TOKENIZER)
+    if blueprint.pretrained:
+        Pretrained(blueprint.pretrained).save_metadata(folder / BASE)
+
+
+def _conditions(config: TrainConfig, layout: Layout) -> dict[str, Any]:
+    return {**asdict(layout), "slices": config.parallel.slices}
+
+
+def stored_slices(config: TrainConfig, layout: Layout) -> int | None:
+    """The slice count that this run has used so far, unless it was planned for other conditions."""
+    path = Path(config.run_dir) / PLAN
+    plan = json.loads(path.read_bytes()) if path.exists() else None
+    return plan["slices"] if plan and plan["layout"] == _conditions(config, layout) else None
+
+
+def store_plan(config: TrainConfig, layout: Layout, slices: int) -> None:
+    _write(Path(config.run_dir, SETTINGS), asdict(config))
+    _write(Path(config.run_dir, PLAN), {"slices": slices, "layout": _conditions(config, layout)})
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    draft = path.with_suffix(".partial")
+    draft.write_text(json.dumps(content, indent=2) + "\n")
+    draft.replace(path)

@@ -1,0 +1,130 @@
+"""Joining the ranks that a launcher started, each on its own device."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from stretto.errors import StrettoError
+from stretto.training.config import TensorParallel
+from stretto.training.faults import abort
+from stretto.training.mesh import Mesh, gather
+
+T = TypeVar("T")
+
+# Nodes start at different times, so meeting may take longer than a collective is allowed to.
+MEETING_TIME = timedelta(minutes=30)
+
+
+def choose_device(name: str) -> torch.device:
+    """Select this rank's device for `device=name`."""
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not cards):
+        return torch.device("cpu")
+    if not cards:
+        raise StrettoError("device=cuda, but PyTorch sees no GPU. Check the driver, or set device=cpu.")
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_ranks = max(local_rank + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if local_ranks > cards:
+        raise StrettoError(
+            f"This node runs {local_ranks} ranks but has {cards} GPU(s), and each rank needs its own. "
+            f"Start at most {cards} with --nproc-per-node, or set device=cpu."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def build_mesh(device_name: str, parallel: TensorParallel) -> Mesh:
+    return Mesh(parallel.tp, choose_device(device_name), timedelta(seconds=parallel.timeout))
+
+
+@contextmanager
+def joined(device_name: str, parallel: TensorParallel) -> Iterator[None]:
+    """Be in the launcher's world. One process, or a world that the caller has set up, is left as it is."""
+    device, timeout = choose_device(device_name), timedelta(seconds=parallel.timeout)
+    if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
+        yield
+        return
+    store, rank, world = next(dist.rendezvous("env://", timeout=MEETING_TIME))
+    store = dist.PrefixStore(_name_attempt(store, rank, world), store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
+    with _heartbeat(timeout):
+        yield
+    # Not after an error: that would wait for collectives which the other ranks may never finish.
+    dist.destroy_process_group()
+
+
+def _name_attempt(store: dist.Store, rank: int, world: int) -> str:
+    """Agree on a name that no earlier attempt had.
+
+    torchrun keeps its store over restarts, with the addresses of dead ranks in it, and its restart count
+    differs between nodes. So each rank draws a new ticket, and rank 0 answers every ticket with the name.
+    """
+    if rank > 0:
+        name = store.get(f"stretto/answer/{store.add('stretto/tickets', 1)}").decode()
+        store.add(f"{name}/joined", 1)
+        return name
+    name, answered, end = uuid.uuid4().hex, 0, time.monotonic() + MEETING_TIME.total_seconds()
+    while (present := 1 + store.add(f"{name}/joined", 0)) < world:
+        if time.monotonic() > end:
+            raise StrettoError(f"Only {present} of {world} ranks started. Check the other nodes' logs.")
+        while answered < store.add("stretto/tickets", 0):
+            answered += 1
+            store.set(f"stretto/answer/{answered}", name)
+        time.sleep(0.01)
+    return name
+
+
+@contextmanager
+def _heartbeat(timeout: timedelta) -> Iterator[None]:
+    """End this process when another rank is gone.
+
+    NCCL does not notice a dead peer, and a launcher knows only of its own node. Gloo's sockets do notice,
+    so a thread uses them once a second until every rank has finished.
+    """
+    group, finished = dist.new_group(backend="gloo", timeout=timeout), threading.Event()
+
+    def beat() -> None:
+        working = torch.ones(1)
+        try:
+            while working:
+                working.fill_(not finished.wait(1))
+                dist.all_reduce(working, group=group)
+        except RuntimeError as error:
+            abort(error)
+
+    thread = threading.Thread(target=beat, name="heartbeat", daemon=True)
+    thread.start()
+    yield
+    finished.set()
+    thread.join()
+
+
+def on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T:
+    """Do `work` on rank 0 alone, and give every rank its result or its refusal."""
+    outcome: T | StrettoError | None = None
+    if mesh.rank == 0:
+        try:
+            outcome = work()
+        except StrettoError as error:
+            outcome = error
+    outcome = gather(outcome, mesh.control)[0]
+    if isinstance(outcome, StrettoError):
+        raise outcome
+    return outcome  # type: ignore[return-value]
+
+
+def host_sum(mesh: Mesh, *values: float) -> list[float]:
+    """Sum numbers over all ranks without involving a GPU."""
+    sums = torch.tensor(values, dtype=torch.float64)
+    if mesh.control is not None:
+        dist.all_reduce(sums, group=mesh.control)
+    return sums.tolist()
