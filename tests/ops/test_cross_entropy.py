@@ -4,12 +4,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
 from stretto.errors import StrettoError
 from stretto.ops import cross_entropy, softmax
 from stretto.ops.cross_entropy import linear_cross_entropy
 from stretto.ops.moves import SHARE, SUM, move
-from torch.fx.experimental.proxy_tensor import make_fx
-
 from tests.ranks import DEVICE, assert_near
 
 

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+
 from stretto.ops import adamw, int8, softmax
 
 CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)

@@ -3,11 +3,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from stretto.errors import StrettoError
-from stretto.ops import fp8
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stretto.errors import StrettoError
+from stretto.ops import fp8
 from tests.ranks import DEVICE, assert_near
 
 SHAPES = [(32, 64, 48), (1, 16, 16), (19, 21, 35)]

@@ -2,9 +2,9 @@ import math
 
 import pytest
 import torch
+
 from stretto.errors import StrettoError
 from stretto.ops import int8
-
 from tests.ranks import DEVICE, assert_near
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]

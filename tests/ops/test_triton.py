@@ -11,9 +11,9 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from stretto.ops import adamw, int8, softmax
 from torch.utils._pytree import tree_map_only
 
+from stretto.ops import adamw, int8, softmax
 from tests.ranks import DEVICE, assert_near
 
 KERNELS = [

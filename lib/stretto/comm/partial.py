@@ -30,7 +30,11 @@ class Partial(NamedTuple):
             raise StrettoError(_TOO_EARLY)
         return Partial(self.term * factor)
 
-    __radd__, __rmul__ = __add__, __mul__
+    def __radd__(self, other: Any) -> "Partial":
+        return self + other
+
+    def __rmul__(self, factor: Any) -> "Partial":
+        return self * factor
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:

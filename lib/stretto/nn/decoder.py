@@ -52,6 +52,7 @@ class ContextDecoder(nn.Module):
         self.norm, self.dropout = norm, nn.Dropout(dropout)
         self.group = group_of(self.blocks) if group is None else Group(group)
         self.wire, self.recompute, self.compiled = wire, recompute, compiled
+        block: Any
         for block in self.blocks:
             if block.group.process_group is not self.group.process_group:
                 block.join(self.group)

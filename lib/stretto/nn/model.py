@@ -56,7 +56,7 @@ def build_block(config: GPTConfig, group: GroupLike = None, **factory: Any) -> D
 
 
 class LanguageModel(nn.Module):
-    """Embedding, overlapped decoder and head. `slices`, `wire`, `recompute` and `compiled` are the decoder's."""
+    """Embedding, decoder and head. `slices`, `wire`, `recompute` and `compiled` are the decoder's."""
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class LanguageModel(nn.Module):
         offsets: Offsets = None,
         reduction: str = "mean",
     ) -> Tensor:
-        """`ids [batch, seq]` -> logits `[batch, seq, vocab]`, or with `labels` the loss; the same on every rank.
+        """`ids [batch, seq]` -> logits `[batch, seq, vocab]`, or with `labels` the loss, on every rank.
 
         `offsets` are where documents start in the flattened batch, from 0 to the number of tokens.
         Inputs may stay on the host, which spares a GPU a synchronisation.
@@ -145,7 +145,7 @@ class LanguageModel(nn.Module):
     def loss(
         self, ids: Tensor, labels: Tensor, *, offsets: Offsets = None, reduction: str = "mean"
     ) -> Tensor:
-        """Cross-entropy of each next token. `labels` are unshifted, -100 is ignored, and no targets give 0."""
+        """Cross-entropy of each next token. `labels` are unshifted, -100 is ignored; no targets give 0."""
         return self(ids, labels, offsets=offsets, reduction=reduction)
 
     @torch._disable_dynamo

@@ -107,10 +107,10 @@ class VocabParallelHead(ColumnParallelLinear):
         super().__init__(hidden_size, vocab_size, bias, group=group, gather_output=True, unit=unit, **options)
 
     def forward(self, x: Tensor, targets: Tensor | None = None, *, replicated: bool = False) -> Tensor:
-        """`x [..., hidden]` -> logits `[..., vocab]`, or the loss summed over `targets [...]` (-100 is ignored).
+        """`x [..., hidden]` -> logits `[..., vocab]`, or the loss summed over `targets [...]`.
 
-        `replicated` is for a decoder's `head=` function: the decoder sums x's gradient, and the
-        targets are trusted.
+        A target of -100 is ignored. `replicated` is for a decoder's `head=` function: the decoder
+        sums x's gradient, and the targets are trusted.
         """
         if not replicated:
             x = self.group.move(x, SHARE)

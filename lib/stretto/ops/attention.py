@@ -8,6 +8,7 @@ The compiler sees one opaque call, so new document boundaries change data and ne
     bounds   [3], on the host       longest run of queries, of keys, and whether all runs are one length
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ _backward_op = torch.library.custom_op(
 attention_op.register_kernel("cuda", attention_cuda.forward)
 _backward_op.register_kernel("cuda", attention_cuda.backward)
 autocast_like_linear("attention")
+_differentiable_backward = partial(attention_tiles.backward, differentiable=True)
 
 
 @attention_op.register_fake
@@ -45,12 +47,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    arguments = (grad, *ctx.saved_tensors, ctx.window, ctx.dropout)
+    arguments: Any = (grad, *ctx.saved_tensors, ctx.window, ctx.dropout)
     if not torch.is_grad_enabled():
         return *_backward_op(*arguments), None, None, None, None
     if ctx.dropout and attention_cuda.is_fused(grad):
         raise RuntimeError("Flash attention's dropout cannot be differentiated twice: use eval() or float32.")
-    return *attention_tiles.backward(*arguments, differentiable=True), None, None, None, None  # type: ignore[misc]
+    return *_differentiable_backward(*arguments), None, None, None, None
 
 
 attention_op.register_autograd(_backward, setup_context=_save)

@@ -35,8 +35,10 @@ def _prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int,
     length, _, equal = bounds.tolist()
     if not equal or dropout or 0 < window < length or q.shape[-1] > 128:
         return False
-    choice = torch._fused_sdp_choice(*(_rows(x, length) for x in (q, k, v)), is_causal=True, enable_gqa=True)  # type: ignore[call-overload]
-    return choice == int(SDPBackend.CUDNN_ATTENTION)
+    q, k, v = (_rows(x, length) for x in (q, k, v))
+    return (
+        torch._fused_sdp_choice(q, k, v, is_causal=True, enable_gqa=True) == SDPBackend.CUDNN_ATTENTION.value
+    )
 
 
 def _flash_window(window: int) -> dict[str, Any]:

@@ -18,16 +18,16 @@ TILE = 256
 
 
 class Tile(NamedTuple):
-    """`count` equal runs of queries, end to end, each aligned with the end of its run of keys."""
+    """Equal `runs` of queries, end to end, each aligned with the end of its run of keys."""
 
     queries: slice
     keys: slice
-    count: int
+    runs: int
     plain: bool  # the mask is the ordinary causal square
 
     def take(self, x: Tensor, rows: slice) -> Tensor:
-        """`[tokens, heads, ...]` -> `[count, heads, run, ...]`"""
-        return x[rows].unflatten(0, (self.count, -1)).transpose(1, 2)
+        """`[tokens, heads, ...]` -> `[runs, heads, run, ...]`"""
+        return x[rows].unflatten(0, (self.runs, -1)).transpose(1, 2)
 
     def operands(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.take(q, self.queries), self.take(k, self.keys), self.take(v, self.keys)
@@ -61,7 +61,7 @@ class _Dense:
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, seed: int) -> None:
         wide = torch.promote_types(q.dtype, torch.float32)
         self.scale = q.shape[-1] ** -0.5
-        self.q = q.to(wide).unflatten(1, (k.shape[1], -1))  # [count, kv heads, group, run, size]
+        self.q = q.to(wide).unflatten(1, (k.shape[1], -1))  # [runs, kv heads, group, run, size]
         self.k, self.v = k.to(wide).unsqueeze(2), v.to(wide).unsqueeze(2)
         self.scores = (self.q * self.scale) @ self.k.mT + _mask(self.q, self.k, window)
         self.weights = self.dropped = self.scores.softmax(-1)

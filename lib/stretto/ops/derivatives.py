@@ -25,11 +25,15 @@ def differentiate(
         return x.view_as(x) if again and x.requires_grad else x.detach().requires_grad_()
 
     with torch.enable_grad():
-        arguments = [variable(x) if need and x is not None else x for x, need in zip(inputs, needs, strict=True)]
+        arguments = [
+            variable(x) if need and x is not None else x for x, need in zip(inputs, needs, strict=True)
+        ]
         wanted = [x for x, need in zip(arguments, needs, strict=True) if need and x is not None]
         if not wanted:
             return [None] * len(inputs)
         found = iter(
-            torch.autograd.grad(function(*arguments), wanted, grads, create_graph=again, materialize_grads=True)
+            torch.autograd.grad(
+                function(*arguments), wanted, grads, create_graph=again, materialize_grads=True
+            )
         )
     return [next(found) if need and x is not None else None for x, need in zip(inputs, needs, strict=True)]

@@ -49,7 +49,9 @@ class _Move(torch.autograd.Function):
         if how is SUM:
             return c10d.wait_tensor(c10d.all_reduce(x.contiguous(), "sum", group.group_name))
         if how is JOIN:
-            return c10d.wait_tensor(c10d.all_gather_into_tensor(x.contiguous(), group.size(), group.group_name))
+            return c10d.wait_tensor(
+                c10d.all_gather_into_tensor(x.contiguous(), group.size(), group.group_name)
+            )
         if how is SPLIT:
             return x.tensor_split(group.size())[group.rank()].clone()
         if how is FIRST and group.rank() > 0:

@@ -62,7 +62,7 @@ class Packing:
         return torch.from_numpy(np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets)))
 
     def cut(self, cuts: Sequence[int], device: torch.device, steady: bool = False) -> list["Slice"]:
-        """One slice between each two cuts. `steady` pads, so that a CUDA graph fits other documents too."""
+        """One slice between each two cuts. `steady` pads, so that a CUDA graph fits other documents."""
         positions = upload(self.positions(), device)
         return [self._slice(a, b, positions[a:b], steady) for a, b in itertools.pairwise(cuts)]
 
