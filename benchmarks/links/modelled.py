@@ -146,5 +146,9 @@ class ModelledLink(Link):
     def set_rate(self, rate: float | None) -> None:
         self.wire.rate = rate
 
+    def measure_rate(self, group: dist.ProcessGroup, size: int) -> float:
+        assert self.wire.rate
+        return self.wire.rate
+
     def sent(self) -> int:
         return self.wire.sent

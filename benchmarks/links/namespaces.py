@@ -41,11 +41,10 @@ def _run(words: str, *more: str) -> None:
     subprocess.run([*words.split(), *more], check=True)
 
 
-def shape(rate: float | None, namespace: str | None = None) -> None:
-    """Limit what one end (by default the caller's) sends to `rate` bytes a second; None lifts the limit."""
+def shape(rate: float | None) -> None:
+    """Limit what the caller's end sends to `rate` bytes a second; None lifts the limit."""
     queue = "pfifo" if rate is None else f"tbf rate {rate:.0f}bps burst {BURST} limit {2**26}"
-    where = f"-netns {namespace}" if namespace else ""
-    _run(f"tc {where} qdisc replace dev {INTERFACE} root {queue}")
+    _run(f"tc qdisc replace dev {INTERFACE} root {queue}")
 
 
 @contextlib.contextmanager
@@ -70,9 +69,7 @@ def joined_namespaces() -> Iterator[list[str]]:
         yield names
 
 
-def run_ranks(
-    namespaces: Sequence[str], arguments: Sequence[str], world: int = 2, quiet: bool = False
-) -> None:
+def run_ranks(namespaces: Sequence[str], arguments: Sequence[str], world: int = 2) -> None:
     """Run `python *arguments` as `world` ranks, the first half in one namespace, each pinned to a core."""
     cores = sorted(os.sched_getaffinity(0))
     with contextlib.ExitStack() as cleanup:
@@ -89,7 +86,6 @@ def run_ranks(
             process = subprocess.Popen(
                 [*place.split(), sys.executable, *arguments],
                 env=os.environ | ENVIRONMENT | {key: str(value) for key, value in layout.items()},
-                stdout=subprocess.DEVNULL if quiet else None,
             )
             cleanup.enter_context(process)
             cleanup.callback(process.kill)

@@ -1,8 +1,9 @@
 """Between Stretto's whole weights and the layout that the peers use, which is Megatron's."""
 
 import torch
-from stretto.nn import GPTConfig
 from torch import Tensor
+
+from stretto.nn import GPTConfig
 
 Weights = dict[str, Tensor]
 

@@ -17,7 +17,7 @@ CPU = {
     "domino autotp dtensor dtensor:compiled megatron",
     "blocks": ["sequential", "j"],
     "dtypes": ["fp32", "bf16"],
-    "size": {"tokens": 1024, "layers": 4, "hidden": 768, "heads": 12},  # as wide as GPT-2
+    "size": {"tokens": 512, "layers": 4, "hidden": 768, "heads": 12},  # as wide as GPT-2
 }
 GPU = {
     "contenders": "stretto:1:compiled:graph stretto:2:compiled:graph stretto:4:compiled:graph "
@@ -69,7 +69,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     speed("--rates", nargs="+", type=float, help="GB/s")
     for size, default in CPU["size"].items():
         add(f"--{size}", type=int, help=f"{default} on CPUs, {GPU['size'][size]} on GPUs")
-    add("--repeats", type=int, default=5)
+    add("--repeats", type=int, default=3, help="rounds in each case (3)")
     add("--no-check", action="store_true", help="skip the comparison with a dense model")
     add("--out", type=Path, default=Path("runs/benchmarks/overlap.json"), help="the plot goes beside it")
     options = parser.parse_args(arguments)

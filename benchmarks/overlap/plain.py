@@ -6,11 +6,11 @@ Linear, so no collective runs twice, and head counts come from shapes, so a shar
 
 import torch
 import torch.nn.functional as F
-from stretto.nn import GPTConfig
 from torch import Tensor, nn
 
 from benchmarks.overlap.layout import Weights, arrange, interleave
 from benchmarks.overlap.workload import Problem
+from stretto.nn import GPTConfig
 
 Rotation = tuple[Tensor, Tensor] | None  # cosines and sines, [length, 1, head size]
 COLUMN_PARALLEL = ("attention.qkv", "feed_forward.up", "columns")

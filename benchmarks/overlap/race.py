@@ -79,7 +79,8 @@ class Race:
         link = self.link
         link.set_rate(rate)
         # A fifth of a second's worth, within what a shaper's burst and a device's memory allow.
-        measured = link.measure_rate(self.group, min(max(int(rate / 5), 2**22), 2**30) if rate else 2**28)
+        size = int(rate / 5) if rate else self.workload.ring_bytes
+        measured = link.measure_rate(self.group, min(max(size, 2**22), 2**30))
         steps, captured = {}, {}
         for name, runner in self.runners.items():
             steps[name], captured[name] = self._counted(runner.prepare)

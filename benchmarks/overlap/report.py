@@ -7,22 +7,18 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.overlap.results import Result, Run, Timing
+from benchmarks.overlap.results import Result, Run
 from benchmarks.tables import table
 
 PEERS = {"domino": "Domino", "autotp": "AutoTP", "dtensor": "DTensor", "megatron": "Megatron-Core"}
 STYLES = {
-    "Stretto, int8": {"color": "#D55E00", "marker": "o", "linewidth": 2.2, "linestyle": "--"},
+    "Stretto, int8": {"color": "#E69F00", "marker": "o", "linewidth": 2.2, "linestyle": "--"},
     "Stretto": {"color": "#D55E00", "marker": "o", "linewidth": 2.2},
     "Domino": {"color": "#0072B2", "marker": "s"},
     "AutoTP": {"color": "#56B4E9", "marker": "^"},
     "Megatron-Core": {"color": "#009E73", "marker": "D"},
     "DTensor": {"color": "#CC79A7", "marker": "v"},
 }
-
-
-def _time(timing: Timing) -> str:
-    return f"{timing.median * 1e3:.0f} ± {timing.spread:.0%}"
 
 
 def _rate(rate: float) -> str:
@@ -35,7 +31,7 @@ def details(result: Result) -> str:
     for name, timing in result.timings.items():
         rows.append([
             name,
-            _time(timing),
+            timing,
             f"{timing.median / result.limit:.2f}",
             f"{(compute + result.wire - timing.median) / result.wire:.0%}",
             "not counted" if timing.sent is None else f"{timing.sent / 1e6:.1f}",
@@ -43,7 +39,7 @@ def details(result: Result) -> str:
         ])  # fmt: skip
     rows += [[name, reason, "", "", "", ""] for name, reason in result.absent.items()]
     title = (
-        f"**{result.label}, {_rate(result.rate)}**: compute {_time(result.compute)} ms, "
+        f"**{result.label}, {_rate(result.rate)}**: compute {result.compute} ms, "
         f"wire {result.wire * 1e3:.0f} ms ({result.ring_bytes / 1e6:.1f} MB)"
     )
     header = ["contender", "ms", "step / max(compute, wire)", "wire time saved", "MB sent", "error"]
@@ -69,7 +65,7 @@ def summary(run: Run) -> str:
             _rate(result.rate),
             f"{result.compute.median * 1e3:.0f}",
             f"{result.wire / result.compute.median:.2f}",
-            *(f"{_time(result.timings[name])} ({name})" if name else "-" for name in (exact, int8)),
+            *(f"{result.timings[name]} ({name})" if name else "-" for name in (exact, int8)),
             f"{result.timings[exact].median / result.limit:.2f}" if exact else "-",
             _speed_ups(result, result.fastest("domino")),
             _speed_ups(result, other) + (f" ({other})" if other else ""),

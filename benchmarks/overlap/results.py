@@ -13,6 +13,10 @@ class Timing:
     sent: int | None = None  # bytes from one rank in one step
     error: float | None = None  # relative distance from the dense model, where it was checked
 
+    def __str__(self) -> str:
+        """In milliseconds."""
+        return f"{self.median * 1e3:.0f} ± {self.spread:.0%}"
+
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-from stretto.nn import GPTConfig
 from torch import Tensor
+
+from stretto.nn import GPTConfig
 
 BLOCKS = ("sequential", "j", "llama")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -51,7 +52,7 @@ class Workload:
     def ring_bytes(self) -> int:
         """What a rank sends in textbook ring all-reduces: four a sequential block, two a J block."""
         all_reduces = self.layers * (2 if self.block == "j" else 4)
-        activation = self.tokens * self.hidden * DTYPES[self.dtype].itemsize
+        activation = self.batch * self.length * self.hidden * DTYPES[self.dtype].itemsize
         return all_reduces * 2 * activation * (self.tp - 1) // self.tp
 
 

@@ -3,6 +3,12 @@
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from benchmarks.overlap import plain
+from benchmarks.overlap.contenders.base import Contender
+from benchmarks.overlap.layout import Weights
 from stretto.nn import (
     ColumnParallelLinear,
     DecoderBlockBase,
@@ -13,12 +19,6 @@ from stretto.nn import (
     load_full_state_dict,
     shards,
 )
-from torch import Tensor, nn
-from torch.distributed import ProcessGroup
-
-from benchmarks.overlap import plain
-from benchmarks.overlap.contenders.base import Contender
-from benchmarks.overlap.layout import Weights
 
 
 class CustomFeedForward(nn.Module):

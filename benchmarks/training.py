@@ -1,0 +1,27 @@
+"""`stretto.train` as a function, so that one set of ranks can run many jobs in turns."""
+
+import contextlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch.distributed as dist
+
+from stretto.cli.compose import Composer
+from stretto.train import work
+from stretto.training.config import TrainConfig
+from stretto.training.mesh import gather
+
+
+def train(overrides: str) -> list[dict[str, float]]:
+    """Run a fresh job on all ranks of this machine's world, and return the lines of its metrics.jsonl."""
+    # Standard output is kept for the benchmark's tables.
+    with tempfile.TemporaryDirectory() as own, contextlib.redirect_stdout(sys.stderr):
+        folder = Path(gather(own, dist.group.WORLD)[0])
+        quiet = ["log.tensorboard=false", "log.sample_tokens=0"]
+        work([Composer(TrainConfig).load([*overrides.split(), *quiet, f"run_dir={folder}"])])
+        dist.barrier()
+        records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        dist.barrier()
+    return records
