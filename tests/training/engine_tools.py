@@ -6,14 +6,14 @@ import zlib
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+
 from stretto.data import Batch
 from stretto.nn import GPTConfig, LanguageModel, add_lora, shards
 from stretto.training.checkpoint.boxes import part_boxes
 from stretto.training.engines import build_engine
 from stretto.training.mesh import Mesh, gather
 from stretto.training.optim import OptimConfig
-from torch import nn
-
 from tests.ranks import DEVICE
 
 VOCAB, LENGTH, ROWS = 37, 11, 6

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import pickle
+import resource
 import threading
 from pathlib import Path
 from unittest import mock
@@ -11,9 +12,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+
 from stretto.errors import StrettoError
 from stretto.training.checkpoint import Checkpoints, boxes, folders, read_weights, storage
-
 from tests.ranks import assert_near
 from tests.training.engine_tools import (
     GPT2,
@@ -29,6 +30,9 @@ from tests.training.engine_tools import (
 )
 
 BF16 = torch.bfloat16
+SMALL = dataclasses.replace(
+    LLAMA, hidden_size=4, layers=1, head_size=2, ffn_size=3, qkv_bias=False, out_bias=False, ffn_bias=False
+)
 FROZEN = Path(__file__).parent / "format-1"
 
 
@@ -219,14 +223,20 @@ def test_every_rank_hears_of_a_full_disk_and_of_damage(ranks, tmp_path):
     assert ranks.run(4, latest_step, tmp_path) == [1] * 4
 
 
-def test_a_disk_that_fills_in_the_middle_of_a_tensor(tmp_path, engine):
+def file_size_limit(group, run_dir):
+    engine = make_engine(group, 2, 0, dataclasses.replace(GPT2, vocab_size=10_000))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(StrettoError, match="File too large"):
+            save(run_dir, engine, 2, keep=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_write_that_fails_in_the_middle_of_a_tensor(ranks, tmp_path, engine):
     save(tmp_path, engine, 1)
-    real = Path.open
-    with mock.patch.object(
-        Path, "open", lambda p, *a, **k: real(Path("/dev/full") if p.suffix == ".distcp" else p, *a, **k)
-    ):
-        with pytest.raises(StrettoError, match="No space left on device"):
-            save(tmp_path, engine, 2, keep=1)
+    ranks.run(4, file_size_limit, tmp_path)
     assert names(tmp_path) == ["step-00000001"]
 
 
@@ -243,7 +253,7 @@ def test_nodes_that_do_not_share_the_folder_are_told(ranks, tmp_path):
 @pytest.mark.parametrize(
     ("change", "options", "cause"),
     [
-        ({"ffn_size": 7}, {}, r"feed_forward.up.weight has shape \(60, 15\) there and \(7, 15\) here"),
+        ({"ffn_size": 7}, {}, r"feed_forward.up.bias has shape \(60,\) there and \(7,\) here"),
         ({"layers": 3}, {}, r"has no weights/decoder.blocks.2"),
         ({"layers": 1}, {}, r"also has exp_avg/decoder.blocks.1"),
         ({}, {"lora": True}, r"has no weights/.*lora_"),
@@ -284,3 +294,16 @@ def test_pytorchs_own_loader_reads_it(ranks, tmp_path):
     loaded = {key: torch.empty_like(values) for key, values in state.items()}
     dcp.load(loaded, checkpoint_id=tmp_path / "checkpoints/step-00000001", no_dist=True)
     assert_same(loaded, state)
+
+
+def test_a_committed_checkpoint_of_format_1_still_opens():
+    """Written at TP=2 with two replicas under stage 1, after one step at rate 0. Never write it again."""
+    engine = make_engine(None, 1, 0, SMALL)
+    start = state_of(engine)
+    train(engine, [0], lr=0.0)
+    other = make_engine(None, 1, 0, SMALL)
+    train(other, [1, 2])
+    assert Checkpoints(FROZEN, other.mesh).restore(other) == (1, {"note": "é1"})
+    assert other.updates == 1
+    torch.testing.assert_close(state_of(other), state_of(engine), rtol=1e-3, atol=1e-7)
+    assert_near(read_weights(FROZEN).read("embedding.weight"), start["weights/embedding.weight"], 1e-6)

@@ -7,14 +7,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
 from stretto.data import Batch
 from stretto.errors import StrettoError
 from stretto.nn import ColumnParallelLinear
 from stretto.training.engines import build_engine, reducer
 from stretto.training.optim import OptimConfig
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-
 from tests.ranks import DEVICE, assert_near
 from tests.training.engine_tools import (
     GPT2,
@@ -310,6 +310,7 @@ def stage_three_memory(group):
     block.register_forward_pre_hook(lambda *_: memory.append(weakref.ref(weight.untyped_storage())))
     model.register_forward_hook(lambda *_: alive.append(memory[-1]() is not None))
     engine.accumulate(batch_of(rows_of(0)), 1.0, last=True)
+    assert all(p.ds_persist and p.shape == p.ds_shape for p in model.decoder.norm.parameters())
     return max(held), alive, sum(len(p.master) for p in engine.partitions)
 
 

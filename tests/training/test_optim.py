@@ -3,10 +3,11 @@ import math
 
 import pytest
 import torch
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR
+
 from stretto.errors import StrettoError
 from stretto.training.mesh import Mesh
 from stretto.training.optim import OptimConfig, learning_rate
-from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR
 
 CONFIG = OptimConfig(lr=0.5, warmup=4, final_lr_fraction=0.2)
 

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shutil
+from collections.abc import Container
 from pathlib import Path
 
 MANIFEST = "manifest.json"
@@ -50,8 +51,10 @@ def publish(folder: Path, manifest: str, sums: dict[str, str]) -> None:
     _sync(folder.parent)
 
 
-def prune(root: Path, keep: int) -> None:
-    for path in [path for path in listed(root) if not (path / DAMAGED).exists()][keep:]:
+def prune(root: Path, keep: int, damaged: Container[Path]) -> None:
+    """Remove all but the newest `keep`. Those known or noted to be damaged neither count nor go."""
+    whole = [path for path in listed(root) if path not in damaged and not (path / DAMAGED).exists()]
+    for path in whole[keep:]:
         path.rename(path.with_suffix(".partial"))  # so that a kill leaves no half under a good name
     clear_drafts(root)
 

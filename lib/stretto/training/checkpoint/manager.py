@@ -52,6 +52,7 @@ class Checkpoints:
             raise StrettoError(f"checkpoint.keep={keep} would leave no checkpoint. Set it to 1 or more.")
         self.root, self.mesh, self.keep = Path(run_dir) / "checkpoints", mesh, keep
         self._latest: Saved | None = None
+        self._damaged: dict[Path, str] = {}
         self._snapshot: Snapshot | None = None
         self._writer: threading.Thread | None = None
         self._failure: Exception | None = None
@@ -60,8 +61,8 @@ class Checkpoints:
         """The newest whole checkpoint, with its `step` and `info`. Damaged ones are reported and kept."""
         self.wait()
         if self._latest is None:
-            self._latest, damaged = newest(self.root, self.mesh.control)
-            for folder, fault in damaged.items() if self.mesh.rank == 0 else ():
+            self._latest, self._damaged = newest(self.root, self.mesh.control)
+            for folder, fault in self._damaged.items() if self.mesh.rank == 0 else ():
                 with contextlib.suppress(OSError):  # a full disk must not stop a resume
                     (folder / folders.DAMAGED).write_text(f"{fault}\n")
         return self._latest
@@ -141,7 +142,7 @@ class Checkpoints:
         shares = self._on(ranks, lambda: {name: folders.checksum(draft / name) for name in share})
         sums = dict(sorted(item for share in shares for item in share.items()))
         self._on(1, lambda: folders.publish(draft, json.dumps({**header, "tensors": index}), sums))
-        self._on(1, lambda: folders.prune(self.root, self.keep))
+        self._on(1, lambda: folders.prune(self.root, self.keep, self._damaged))
 
     def _on(self, ranks: int, action: Callable[[], T]) -> list[T]:
         """Run `action` on the first `ranks` ranks. All ranks get the results, or raise the same OSError."""

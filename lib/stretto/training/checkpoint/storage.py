@@ -26,7 +26,7 @@ def write(folder: Path, boxes: list[Box], group: ProcessGroup | None) -> Index:
     """Write every rank's host boxes, one file a rank. A rank's OSError is raised on all of them."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     # Copying ahead is for tensors on a GPU, and would open a context on the first card from this thread.
-    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer = _Writer(folder, per_thread_copy_ahead=0)
     try:
         metadata = dcp.save(
             {}, storage_writer=writer, planner=_SavePlanner(boxes), process_group=group, no_dist=group is None
@@ -60,6 +60,15 @@ class _Place:
     offset: int
     length: int
     transform_descriptors: None = None
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            # After a failed write `torch.save` still tries to close its archive, and reports only that.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):

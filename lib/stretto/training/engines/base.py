@@ -162,7 +162,7 @@ class Engine(ABC):
         torch._foreach_copy_(stretches, message[mine].to(stretches[0].device).split(sizes))
 
     def _begin_update(self, norm: Tensor) -> Tensor:
-        """Count the update, and return the factor that clips: NaN, which stops it, if the norm is not finite."""
+        """Count the update and return the clipping factor; NaN, which stops it, unless the norm is finite."""
         finite = norm.isfinite()
         # To ask a GPU would stall the host, so there a refused update still advances the bias correction.
         self.updates += finite.is_cuda or bool(finite)

@@ -95,10 +95,12 @@ class PlainEngine(Engine):
         grad, parameter.grad = parameter.grad, None
         if grad is None:  # a custom Function may return none
             return
-        if grad.is_sparse:  # as it is: coalescing would make the host wait for the number of rows
-            self.sums[parameter].index_put_(tuple(grad._indices()), grad._values().float(), accumulate=True)
-        else:
+        if not grad.is_sparse:
             self.sums[parameter].add_(grad)
+        elif grad.is_cuda:  # adding would coalesce it, and make the host wait for the number of rows
+            self.sums[parameter].index_put_(tuple(grad._indices()), grad._values().float(), accumulate=True)
+        else:  # on a CPU it is `index_put_` that has a flaw: its threads add in no fixed order
+            self.sums[parameter].add_(grad.float())
         if self.reducer:
             self.reducer.arrived(parameter)
 

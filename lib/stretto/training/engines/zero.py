@@ -1,7 +1,7 @@
 """ZeRO stages 1 to 3 on DeepSpeed's engine. No other file imports DeepSpeed.
 
 DeepSpeed partitions, reduces and gathers. The norm, the clipping and AdamW stay ours, so that all stages
-do the plain engine's arithmetic. This reaches into DeepSpeed's optimizers, which is why its version is pinned.
+do the plain engine's arithmetic. This reaches into DeepSpeed's optimizers, so its version is pinned.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ from stretto.training.engines.state import Part, Partition, Run
 from stretto.training.mesh import Mesh, gather
 from stretto.training.optim import OptimConfig
 
-BUCKET = 1 << 24  # elements in one reduction
+BUCKET = 1 << 24  # most elements in one reduction; DeepSpeed keeps two buffers of this size
 
 
 class ZeroEngine(Engine):
@@ -56,8 +56,8 @@ class ZeroEngine(Engine):
             family.shards[:] = [shard for shard in family.shards if all(shard.local_shape)]
         if not all(gather(all(family.shards for family in self.families), mesh.control)):
             raise StrettoError(
-                f"At parallel.tp={mesh.tp} some rank has no share of the weights or the biases, which DeepSpeed "
-                "cannot handle. Lower parallel.tp, or set parallel.zero=0."
+                f"At parallel.tp={mesh.tp} some rank has no share of the weights or the biases, "
+                "which DeepSpeed cannot handle. Lower parallel.tp, or set parallel.zero=0."
             )
         self.mpu = _connect(mesh)
         fill = self._source(fill)
@@ -103,7 +103,8 @@ class ZeroEngine(Engine):
         self._update(self.partitions[family], grad, None, self.lr, self.scale.to(grad.device))
 
     def _start(self) -> Any:
-        config = {
+        size = sum(math.prod(shard.local_shape) for family in self.families for shard in family.shards)
+        config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,  # unused: `accumulate` says where a step ends
             "gradient_clipping": 0.0,
             "gradient_allreduce_op": "mean" if self.stage == 3 else "sum",
@@ -112,11 +113,15 @@ class ZeroEngine(Engine):
             "communication_data_type": "fp32",
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,  # which would be compiled on first use
-            "zero_optimization": {"stage": self.stage, "reduce_bucket_size": BUCKET, **self._options()},
+            "zero_optimization": {
+                "stage": self.stage,
+                "reduce_bucket_size": min(BUCKET, size // 8 + 1),
+                **self._options(),
+            },
         }
         if self.offload:
             offload = {"device": "cpu", "pin_memory": self.mesh.device.type == "cuda"}
-            config["zero_optimization"]["offload_optimizer"] = offload  # type: ignore[index]
+            config["zero_optimization"]["offload_optimizer"] = offload
         parsed = DeepSpeedConfig(config, self.mpu)
         return _DeepSpeed(None, self.model, self.adam, mpu=self.mpu, config=config, config_class=parsed)
 
@@ -140,8 +145,8 @@ class ZeroEngine(Engine):
         ranks = gather(mine, self.mesh.control)
         if ranks != ranks[: self.mesh.tp] * self.mesh.replicas:
             raise StrettoError(
-                "The replicas used different parameters in one step, and DeepSpeed would mix their gradients up. "
-                "Set parallel.zero=0, or make the model's choice of modules independent of the data."
+                "The replicas used different parameters in one step, and DeepSpeed would mix up their "
+                "gradients. Set parallel.zero=0, or make the model use the same modules for all data."
             )
 
     def _place(self, shard: Shard) -> None:
@@ -249,7 +254,7 @@ class ShardedWeightsEngine(ZeroEngine):
             if len(s.shape) < 2 or 0 in s.local_shape or (s.holders and s.parameter in inside)
         ]
         for parameter in self.resident:
-            # `ds_persist` alone is ignored until DeepSpeed has traced a step; external ones are never released.
+            # `ds_persist` alone is ignored until DeepSpeed has traced a step.
             parameter.ds_persist = parameter.is_external_param = True
         owned = {m: [p for p in m.parameters(recurse=False) if p not in inside] for m in self.model.modules()}
         self.units = {m: own for m, own in owned.items() if own} | {b: list(b.parameters()) for b in blocks}
