@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.one_device.cases import Case
-from stretto.data import load_tokenizer
+from stretto.data import DataConfig, load_tokenizer
 
 END = "<|endoftext|>"
 TEMPLATE = (
@@ -57,11 +58,13 @@ def tokenized_chats(case: Case) -> list[dict[str, list[int]]]:
     return examples
 
 
-def write_files(case: Case, folder: Path) -> list[str]:
-    """Write the data as a user would have it, and return the overrides that name it."""
+def write_files(case: Case, folder: Path) -> DataConfig:
+    """Write the data as a user would have it."""
+    config = DataConfig(seq_len=case.length, cache_dir=str(folder / "data"))
     if case.task != "chat":
-        (folder / "text.txt").write_text(_text(_tokens(case)))
-        return [f"data.train={folder / 'text.txt'}"]
+        # Each row starts with the last token of the one before, so this much text fills the last row too.
+        (folder / "text.txt").write_text(_text(_tokens(case) // case.length * (case.length - 1)))
+        return replace(config, train=str(folder / "text.txt"))
     records = (
         {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
         for question, answer in _chats(case)
@@ -69,4 +72,4 @@ def write_files(case: Case, folder: Path) -> list[str]:
     (folder / "chats.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     load_tokenizer(None).save(folder / "tokenizer")
     (folder / "tokenizer" / "chat_template.jinja").write_text(TEMPLATE)
-    return [f"data.train={folder / 'chats.jsonl'}", f"data.tokenizer={folder / 'tokenizer'}"]
+    return replace(config, train=str(folder / "chats.jsonl"), tokenizer=str(folder / "tokenizer"))

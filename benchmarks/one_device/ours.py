@@ -6,6 +6,7 @@ import statistics
 import sys
 import threading
 import time
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from benchmarks.one_device import data
 from benchmarks.one_device.cases import Case
 from benchmarks.one_device.clock import Clock, Result
+from stretto.data import Loader, load_tokenizer, prepare
 
 
 def run(case: Case, folder: Path, overrides: tuple[str, ...] = ()) -> Result:
@@ -20,18 +22,21 @@ def run(case: Case, folder: Path, overrides: tuple[str, ...] = ()) -> Result:
 
 
 def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
+    source = data.write_files(case, folder)
     sys.argv[1:] = [
         f"model={case.preset}",
         *(f"model.{key}={value}" for key, value in case.changes.items()),
-        *data.write_files(case, folder),
-        f"data.seq_len={case.length}",
-        f"data.cache_dir={folder / 'data'}",
+        *(
+            f"data.{key}={getattr(source, key) or 'null'}"
+            for key in ("train", "tokenizer", "seq_len", "cache_dir")
+        ),
         f"train.global_batch={case.rows}",
         f"train.micro_batch={case.rows}",
         f"train.steps={case.warmup + case.steps}",
         f"lora.rank={case.lora_rank}",
         f"device={case.device}",
         f"run_dir={folder / 'run'}",
+        "train.seed=0",
         "log.sample_tokens=0",
         *overrides,
     ]
@@ -47,7 +52,11 @@ def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
     runpy.run_module("stretto.train", run_name="__main__")
     records = [json.loads(line) for line in metrics.read_text().splitlines()][case.warmup :]
     watcher.join()
-    rate = statistics.harmonic_mean(record["tokens_per_s"] for record in records)
+    # Weighted by each step's real tokens, this is all tokens over all seconds, as for the peers.
+    rows = prepare(source, load_tokenizer(source.tokenizer), progress=False)
+    steps = Loader(rows, case.rows, case.rows, seed=0, replica=0, replicas=1).steps(case.warmup)
+    tokens = [step.tokens for step in islice(steps, len(records))]
+    rate = statistics.harmonic_mean([record["tokens_per_s"] for record in records], tokens)
     return Result(rate, records[-1]["memory_gib"], first_line_at[0])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import signal
 
 import pytest
@@ -48,6 +49,7 @@ def test_a_model_built_from_scratch_stops_at_its_tokenizers_end_token(tmp_path):
     exported = load(tmp_path)
     assert exported.config.eos_token_id == exported.generation_config.eos_token_id == 256
     assert exported.config.bos_token_id is None
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1  # whoever can read one can read all
     assert AutoTokenizer.from_pretrained(tmp_path).encode("hi") == [104, 105]
 
 
@@ -183,3 +185,24 @@ def test_an_adapter_needs_lora_and_a_base_model(saved, tmp_path):
     for model in (scratch, GPT.from_pretrained(saved("gpt2"))):
         with pytest.raises(StrettoError, match="Only LoRA on a pretrained model"):
             model.save_pretrained(tmp_path, adapter=True)
+
+
+def test_an_adapter_finds_its_base_from_anywhere_and_never_replaces_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny().save_pretrained("base")
+    model = GPT.from_pretrained("base")
+    add_lora(model, 2, 4.0)
+    with pytest.raises(StrettoError, match="holds the model that this adapter needs"):
+        model.save_pretrained("base", adapter=True)
+    model.save_pretrained("adapter", adapter=True)
+    settings = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == str(tmp_path / "base")
+
+
+def test_weights_are_still_saved_once_their_source_folder_is_gone(editable, tmp_path):
+    folder = editable("gptj")
+    model = GPT.from_pretrained(folder)
+    shutil.rmtree(folder)
+    with pytest.warns(UserWarning, match="is gone"):
+        model.save_pretrained(tmp_path / "out")
+    assert_near(load(tmp_path / "out")(IDS).logits, model(IDS), 1e-4)

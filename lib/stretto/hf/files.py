@@ -28,8 +28,8 @@ TOKENIZER = (
 
 def fetch(path: str, patterns: Iterable[str], revision: str | None = None, progress: bool = True) -> Path:
     """Return `path` if it is a folder, else the hub model's cached folder with the matching files in it."""
-    if Path(path).expanduser().is_dir():
-        return Path(path).expanduser().absolute()
+    if Path(path).is_dir():
+        return Path(path)
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 

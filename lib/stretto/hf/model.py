@@ -1,6 +1,7 @@
 """The language model with the two methods that connect it to Hugging Face folders."""
 
 import os
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Self
@@ -56,6 +57,10 @@ class GPT(LanguageModel):
             adapter: write the LoRA factors for peft instead of merging them.
             dtype: by default the model's.
         """
+        if self._metadata and not self._metadata.exists():
+            warnings.warn(
+                f"{self._metadata} is gone, and with it the tokenizer and configs to copy.", stacklevel=2
+            )
 
         def write(read: Read) -> None:
             with self._turn_at(Path(folder)):

@@ -28,7 +28,8 @@ class Pretrained:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
+        local = Path(path).expanduser()
+        self.path = str(local.resolve() if local.is_dir() else path)
         small = (files.CONFIG, files.GENERATION_CONFIG, files.WEIGHTS_INDEX, *files.TOKENIZER)
         self.folder = files.fetch(self.path, small, progress=False)
         if not (self.folder / files.CONFIG).exists():

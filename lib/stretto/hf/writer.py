@@ -52,8 +52,12 @@ def export(
         raise StrettoError(
             "Only LoRA on a pretrained model makes an adapter. Export the whole model instead."
         )
+    if adapter and base and Path(base).resolve() == Path(out).expanduser().resolve():
+        raise StrettoError(f"{out} holds the model that this adapter needs. Name another folder.")
     original = _read_optional(metadata, files.CONFIG)
     family, json = write_config(config, original)
+    if json is not original:
+        json |= dict.fromkeys(_TOKEN_IDS)  # left out, they would be those of the family's own tokenizer
     places = layout(family, config)
     with publishing(Path(out)) as folder:
         if adapter and lora:
@@ -74,7 +78,7 @@ def _read_optional(folder: Path | None, name: str) -> Json:
 def _write_configs(
     folder: Path, json: Json, metadata: Path | None, tokenizer: Tokenizer | None, dtype: torch.dtype
 ) -> None:
-    ids = {key: json[key] for key in _TOKEN_IDS if key in json}
+    ids = {key: json[key] for key in _TOKEN_IDS if json.get(key) is not None}
     generation = _read_optional(metadata, files.GENERATION_CONFIG) or dict(ids)
     if tokenizer is not None:
         ids.setdefault("eos_token_id", tokenizer.eos_id)
@@ -82,8 +86,6 @@ def _write_configs(
         stops = [*(known if isinstance(known, list) else [known]), *tokenizer.stop_ids]
         stops = [stop for stop in dict.fromkeys(stops) if stop is not None]
         generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops
-    if not _read_optional(metadata, files.CONFIG):
-        ids = dict.fromkeys(_TOKEN_IDS) | ids  # left out, they would be those of the family's own tokenizer
     name = str(dtype).removeprefix("torch.")
     files.write_json(folder / files.CONFIG, json | ids | {"dtype": name, "torch_dtype": name})
     files.write_json(folder / files.GENERATION_CONFIG, generation)
@@ -171,7 +173,10 @@ def _write_adapter(
 
 
 def _save(tensors: dict[str, Tensor], file: Path) -> None:
+    file.touch()
+    mode = file.stat().st_mode  # the library's own would keep everyone else out, whatever the umask
     try:
         save_file(tensors, file, metadata={"format": "pt"})
     except SafetensorError as error:  # how the library reports a full disk
         raise OSError(str(error)) from error
+    file.chmod(mode)
