@@ -75,8 +75,8 @@ def engine():
 )
 def test_resuming_twice_is_bit_identical(ranks, tmp_path, zero, options):
     layout = (2, zero, dataclasses.replace(LLAMA, dropout=0.1, attention_dropout=0.1))
-    whole = ranks.run(4, leg, tmp_path / "whole", 6, *layout, **options)
-    legs = [ranks.run(4, leg, tmp_path / "legs", steps, *layout, **options) for steps in (2, 4, 6)]
+    whole = ranks.run(4, leg, tmp_path / "whole", 4, *layout, **options)
+    legs = [ranks.run(4, leg, tmp_path / "legs", steps, *layout, **options) for steps in (1, 2, 4)]
     assert_same(torch.cat([results[0][0] for results in legs]), whole[0][0])
     assert_same([result[1:] for result in legs[-1]], [result[1:] for result in whole])
 

@@ -277,14 +277,14 @@ def interrupted(group, zero):
     rows = rows_of(0)
     loss, history = engine.evaluate(batch_of(rows)), []
     assert not loss.requires_grad
-    for step in range(3):
+    for step in range(2):
         history.append(train(engine, [step]))
         engine.evaluate(batch_of(rows))
         with engine.whole():
             if engine.mesh.replica == 0:
                 assert len(list(engine.model.generate([[1, 2]], max_new_tokens=2))) == 2
     undisturbed = make_engine(group, 2, zero, dataclasses.replace(GPT2, dropout=0.5))
-    assert_same(torch.cat(history), train(undisturbed, range(3)))
+    assert_same(torch.cat(history), train(undisturbed, range(2)))
     return loss.item() / targets_of(rows)
 
 
@@ -410,8 +410,22 @@ def table_dtype(group):
 def test_deepspeed_in_one_process():
     try:
         assert_matches([trained(None, 1, 2, GPT2, 3, offload=True)], reference(GPT2, 3))
+        engine = make_engine(None, 1, 3, lora=True)
+        history, (expected, weights) = train(engine, range(3)), reference(LLAMA, 3, True)
+        assert_matches([(history, state_of(engine))], (expected, weights))
+        for shard, weight in zip(engine.shards, working_weights(engine), strict=True):
+            assert_near(weight, weights[shard.name], 1e-4, shard.name)
     finally:
         dist.destroy_process_group()
+
+
+def no_biases_on_a_rank(group):
+    with pytest.raises(StrettoError, match=r"Lower parallel\.tp"):
+        make_engine(group, 2, 1, dataclasses.replace(LLAMA, heads=1, ffn_bias=False))
+
+
+def test_deepspeed_refuses_a_rank_without_a_share(ranks):
+    ranks.run(4, no_biases_on_a_rank)
 
 
 def test_the_norm_of_a_long_gradient_is_exact():

@@ -21,6 +21,7 @@ class PlainEngine(Engine):
 
     Each gradient is added to `sums[parameter]`, an fp32 view whose address never changes, and is then
     dropped. So `backward` can be captured in a CUDA graph, and `step` reduces whatever is still unreduced.
+    A captured pass must not be announced as `last`, or the reductions would be captured with it.
     """
 
     def __init__(

@@ -111,6 +111,7 @@ class ZeroEngine(Engine):
             "bf16": {"enabled": self.dtype == torch.bfloat16},
             "data_types": {"grad_accum_dtype": "fp32"},
             "communication_data_type": "fp32",
+            "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice a step
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,  # which would be compiled on first use
             "zero_optimization": {
@@ -334,8 +335,8 @@ def _connect(mesh: Mesh) -> SimpleNamespace:
         backend = "nccl" if mesh.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     deepspeed.init_distributed()
-    alone = dist.new_subgroups(1)[0] if 1 in (mesh.tp, mesh.replicas) else None
-    answers = {}
+    alone: Any = dist.new_subgroups(1)[0] if 1 in (mesh.tp, mesh.replicas) else None
+    answers: dict[str, Any] = {}
     for axis, group in (("model", mesh.tp_group or alone), ("data", mesh.dp_group or alone)):
         answers[f"get_{axis}_parallel_group"] = lambda group=group: group
         answers[f"get_{axis}_parallel_rank"] = group.rank
