@@ -9,6 +9,7 @@ import gc
 import importlib.metadata
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -55,6 +56,7 @@ def main(arguments: list[str]) -> None:
         gc.collect()
     link.settle()
     dist.destroy_process_group()
+    time.sleep(0.2)  # Python aborts if it exits while a Gloo thread is still letting go of a tensor
     if first:
         report.publish(options.out)
 

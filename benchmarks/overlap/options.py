@@ -17,7 +17,7 @@ CPU = {
     "domino autotp dtensor dtensor:compiled megatron",
     "blocks": ["sequential", "j"],
     "dtypes": ["fp32", "bf16"],
-    "size": {"tokens": 512, "layers": 4, "hidden": 768, "heads": 12},  # as wide as GPT-2
+    "size": {"tokens": 1024, "layers": 4, "hidden": 768, "heads": 12},  # as wide as GPT-2
 }
 GPU = {
     "contenders": "stretto:1:compiled:graph stretto:2:compiled:graph stretto:4:compiled:graph "

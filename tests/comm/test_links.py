@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.nn.cases import batch, build, check_loss
-from tests.nn.test_exactness import check_model
 from stretto.comm import Group
 from stretto.comm.links import Link
 from stretto.nn import shards
+from tests.nn.cases import batch, build, check_loss
+from tests.nn.test_exactness import check_model
 from tests.ranks import DEVICE, assert_near
 
 

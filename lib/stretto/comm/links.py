@@ -27,6 +27,10 @@ WIRES = ("exact", "int8")
 Middle = Callable[[Tensor], tuple[Tensor, Any]]
 Wait = Callable[[], tuple[Tensor, Any]]
 
+# torch 2.13 renamed these two.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 def labelled(name: str) -> AbstractContextManager[Any]:
     """A named range in a profiler's trace; free when nothing is recording."""
@@ -77,12 +81,12 @@ class Link:
                 total = int8.decode_sum(received, own.numel()).view_as(own).add_(own)
             else:
                 total = torch.empty_like(own)
-                dist.reduce_scatter_tensor(total, x, group=group)
+                _reduce_scatter(total, x, group=group)
         shard, extras = middle(total.to(x.dtype))
         with labelled(f"{name}: all-gather"):
             sent = int8.encode(shard.view(1, -1)) if self.wire == "int8" else shard.to(dtype)
             received = sent.new_empty(size * len(sent), sent.shape[1])
-            dist.all_gather_into_tensor(received, sent, group=group)
+            _all_gather(received, sent, group=group)
             if self.wire == "int8":
                 received = int8.decode(received, own.numel(), dtype).view(x.shape)
         return received, extras
@@ -123,8 +127,14 @@ class Link:
                 future.set_exception(error)
 
         # A daemon, so that a rank that fails can exit while its peers are silent.
-        threading.Thread(target=run, name="stretto-exchange", daemon=True).start()
-        return future.result
+        thread = threading.Thread(target=run, name="stretto-exchange", daemon=True)
+        thread.start()
+
+        def wait() -> tuple[Tensor, Any]:
+            thread.join()  # Python aborts if it exits while a daemon is still freeing tensors
+            return future.result()
+
+        return wait
 
 
 # Messages are matched by tag, so trips may finish in any order and beside any other collective.

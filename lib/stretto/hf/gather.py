@@ -1,6 +1,5 @@
 """Bringing whole tensors to one rank of a tensor-parallel group, one at a time."""
 
-from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor
 
 from stretto.errors import StrettoError
 from stretto.hf.writer import Read
-from stretto.nn import LanguageModel, Shard, shards
+from stretto.nn import LanguageModel
+from stretto.nn.state import own_term, shards_by_name
 
 
 @torch.no_grad()
@@ -20,9 +20,7 @@ def gather_on_first_rank(model: LanguageModel, use: Callable[[Read], None]) -> N
     a full disk say, no other rank is left waiting in a collective.
     """
     group, device = model.group, model.device
-    by_name = defaultdict(list)
-    for shard in shards(model):
-        by_name[shard.name].append(shard)
+    by_name = shards_by_name(model)
 
     def announce(message: str | Exception | None = None) -> str | Exception | None:
         box = [message]
@@ -31,7 +29,7 @@ def gather_on_first_rank(model: LanguageModel, use: Callable[[Read], None]) -> N
         return box[0]
 
     def gather(name: str) -> Tensor:
-        whole = _own_part(by_name[name])
+        whole = own_term(by_name[name])
         if group.size > 1:
             dist.reduce(whole, group_dst=0, group=group.process_group)
         return whole
@@ -52,13 +50,3 @@ def gather_on_first_rank(model: LanguageModel, use: Callable[[Read], None]) -> N
         announce(error if isinstance(error, StrettoError) else RuntimeError(f"On the first rank: {error!r}"))
         raise
     announce(None)
-
-
-def _own_part(parts: list[Shard]) -> Tensor:
-    """The logical tensor with zeros wherever another rank is the owner, so that a sum is exact."""
-    whole = parts[0].parameter.new_zeros(parts[0].shape)
-    for shard in parts:
-        if shard.owner:
-            for span, piece in shard.pieces(shard.parameter):
-                whole.narrow(shard.dim, span.start, len(span)).copy_(piece)
-    return whole

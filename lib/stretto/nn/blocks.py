@@ -1,6 +1,7 @@
 """Decoder blocks. Each states its equations as steps; a decoder decides when they run."""
 
 import inspect
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from stretto.nn.sublayers import rate
 from stretto.overlap import Context, Packing
 from stretto.overlap.schedule import Schedule, Tickets
 from stretto.overlap.slices import Offsets
-from stretto.overlap.steps import Step, runner
+from stretto.overlap.steps import Step, run_plainly
 
 
 class DecoderBlockBase(nn.Module):
@@ -84,13 +85,18 @@ class DecoderBlockBase(nn.Module):
         packing = packing_of(x, offsets)
         slices = packing.cut([0, packing.rows[-1]], x.device)
         link = Link(self.group, background=False)
-        with forward_pass([*self.children()], self.steps(), slices, runner("none", None), link) as schedule:
+        with forward_pass([*self.children()], self.steps(), slices, run_plainly, link) as schedule:
             (y,) = schedule.leave(self._advance(schedule.enter(x.flatten(0, -2), 0.0), schedule))
         return y.view(x.shape).clone()
 
     def _advance(self, tickets: Tickets, schedule: Schedule) -> Tickets:
-        for _ in self.steps():
-            tickets = schedule.advance(tickets)
+        for step in self.steps():
+            with ExitStack() as scope:
+                for sublayer in step.sublayers if schedule.defers else ():
+                    for layer in sublayer.modules():
+                        if isinstance(layer, ParallelLinear):
+                            scope.enter_context(layer.deferring())
+                tickets = schedule.advance(tickets)
         return tickets
 
 
@@ -99,8 +105,8 @@ class DecoderBlock(DecoderBlockBase):
 
     def steps(self) -> list[Step]:
         return [
-            Step(self.attention_norm, self.attend, rate(self.dropout)),
-            Step(self.feed_forward_norm, self.feed, rate(self.dropout)),
+            Step(self.attention_norm, self.attend, rate(self.dropout), (self.attention,)),
+            Step(self.feed_forward_norm, self.feed, rate(self.dropout), (self.feed_forward,)),
         ]
 
 
@@ -111,9 +117,10 @@ class DecoderBlockJ(DecoderBlockBase):
     """
 
     def steps(self) -> list[Step]:
-        if self.feed_forward_norm is None:
-            return [Step(self.attention_norm, self._both, rate(self.dropout))]
-        return [Step(None, self._both_normed, rate(self.dropout))]
+        norm, update = (
+            (self.attention_norm, self._both) if self.feed_forward_norm is None else (None, self._both_normed)
+        )
+        return [Step(norm, update, rate(self.dropout), (self.attention, self.feed_forward))]
 
     def _both(self, x: Tensor, context: Context) -> Partial:
         return Partial(self.attend(x, context).term + self.feed(x, context).term)

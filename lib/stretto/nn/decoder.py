@@ -19,7 +19,7 @@ from stretto.nn.sharding import group_of
 from stretto.nn.sublayers import rate
 from stretto.overlap import Packing, Slice, split_batch, split_seq
 from stretto.overlap.slices import Offsets
-from stretto.overlap.steps import RECOMPUTE, Runner, runner
+from stretto.overlap.steps import RECOMPUTE, Runner, run_plainly, runner
 
 Head = Callable[[int, Tensor], Tensor]
 
@@ -119,7 +119,7 @@ class ContextDecoder(nn.Module):
 
     def _runner(self, slices: Sequence[Slice], dtype: torch.dtype, backend: str | None) -> Runner:
         if type(slices[0]) is not Slice:  # generation: shapes change on every call, and nothing is saved
-            return runner("none", None)
+            return run_plainly
         if backend or self.recompute != "none":  # neither may leave anything behind in a slice
             for rotary in {m.key: m for m in self.blocks.modules() if isinstance(m, Rotary)}.values():
                 for slice in slices:

@@ -4,13 +4,14 @@ On their own they take and return ordinary tensors and wait for their collective
 adopts them does the collectives in their place, overlapped.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from stretto.comm import Group, GroupLike, Partial
 from stretto.comm.group import partition
@@ -19,6 +20,7 @@ from stretto.nn.replicated import summed_gradients
 from stretto.nn.sharding import Placement, ShardedModule
 from stretto.ops import fp8
 from stretto.ops.moves import JOIN, SHARE, SUM
+from stretto.overlap.deferred import DeferredWeight
 
 
 class ParallelLinear(ShardedModule):
@@ -35,6 +37,7 @@ class ParallelLinear(ShardedModule):
         self.in_block = False
         self.fp8 = False
         self.lora_scale = 0.0
+        self.deferred: DeferredWeight | None = None
         self.register_parameter("bias", None)
 
     def add_lora(self, rank: int, alpha: float) -> None:
@@ -44,6 +47,18 @@ class ParallelLinear(ShardedModule):
             rank, (3 * self.in_features) ** -0.5, device=self.weight.device, dtype=self.weight.dtype
         )
 
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Products made within get their weight gradient after everything else made within."""
+        # FSDP2 and ZeRO-3 may lend the weight only for each call, and expect its gradient by that call's end.
+        present = type(self.weight) is nn.Parameter and not hasattr(self.weight, "ds_id")
+        if present and self.weight.requires_grad and not self.fp8 and not self.weight.is_meta:
+            self.deferred = DeferredWeight(self._local("weight"))
+        try:
+            yield
+        finally:
+            self.deferred = None
+
     def _place_lora(self, rank: int, std: float, **factory: Any) -> None:
         raise NotImplementedError
 
@@ -51,8 +66,11 @@ class ParallelLinear(ShardedModule):
         return getattr(self, name)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        weight = self._local("weight")
-        y = fp8.linear(x, weight, bias) if self.fp8 and weight.numel() else F.linear(x, weight, bias)
+        if self.deferred and not torch.is_autocast_enabled(x.device.type):
+            y = self.deferred.linear(x, bias)
+        else:
+            weight = self._local("weight")
+            y = fp8.linear(x, weight, bias) if self.fp8 and weight.numel() else F.linear(x, weight, bias)
         if not self.lora_scale:
             return y
         low = F.linear(x, self.lora_a).flatten(0, -2)

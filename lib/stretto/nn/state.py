@@ -71,21 +71,28 @@ def _whole(x: Tensor) -> Tensor:
     return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
+def shards_by_name(model: nn.Module) -> dict[str, list[Shard]]:
+    by_name: dict[str, list[Shard]] = {}
+    for shard in shards(model):
+        by_name.setdefault(shard.name, []).append(shard)
+    return by_name
+
+
+def own_term(parts: list[Shard]) -> Tensor:
+    """The logical tensor with zeros wherever another rank is the owner, so that a sum is exact."""
+    term = torch.zeros(parts[0].shape, dtype=parts[0].parameter.dtype, device=parts[0].parameter.device)
+    for shard in parts:
+        for span, piece in shard.pieces(_whole(shard.parameter)):
+            if shard.owner:
+                torch.atleast_1d(term).narrow(shard.dim, span.start, len(span)).copy_(piece)
+    return term
+
+
 @torch.no_grad()
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """The state dict of the same model in one process, on the host. Call it on every rank."""
     group = group_of(model)
-    by_name: dict[str, list[Shard]] = {}
-    for shard in shards(model):
-        by_name.setdefault(shard.name, []).append(shard)
-    state = {}
-    for name, parts in by_name.items():
-        term = torch.zeros(parts[0].shape, dtype=parts[0].parameter.dtype, device=parts[0].parameter.device)
-        for shard in parts:
-            for span, piece in shard.pieces(_whole(shard.parameter)):
-                if shard.owner:
-                    torch.atleast_1d(term).narrow(shard.dim, span.start, len(span)).copy_(piece)
-        state[name] = group.move(term, SUM).cpu()
+    state = {name: group.move(own_term(parts), SUM).cpu() for name, parts in shards_by_name(model).items()}
     return {key: state[name] for key, name in _aliases(model).items()} | _buffers(model)
 
 

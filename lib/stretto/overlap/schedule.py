@@ -9,6 +9,7 @@ that wrappers such as FSDP2 see an input and an output. Backward needs no schedu
 
 from collections.abc import Iterator, Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from stretto.comm.links import Link, labelled
 from stretto.errors import StrettoError
 from stretto.ops.moves import FIRST, TRUST
 from stretto.overlap.slices import Past, Slice
-from stretto.overlap.steps import Runner, Step
+from stretto.overlap.steps import Runner, Step, run_plainly
 
 Tickets = tuple[Tensor, ...]
 
@@ -27,6 +28,7 @@ class Schedule:
     """The schedule of one rank alone: nothing travels, and a ticket is the slice's hidden state."""
 
     applies_final_norm = False
+    defers = False  # whether weight gradients should wait for the end of their step
 
     def __init__(self, steps: Sequence[Step], slices: Sequence[Slice], run: Runner) -> None:
         self.steps, self.slices, self.run = steps, slices, run
@@ -84,6 +86,8 @@ class ParallelSchedule(Schedule):
         super().__init__(steps, slices, run)
         self.link, self.norms, self.ordinary = link, norms, ordinary
         self.applies_final_norm = norms[-1] is not None
+        # A compiled or recomputed step is one piece to autograd, and cannot leave work for later.
+        self.defers = link.background and run is run_plainly and torch.is_grad_enabled()
         self.flying: dict[int, Exchange] = {}
 
     def leave(self, tickets: Tickets) -> Iterator[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from stretto.comm import Partial
@@ -21,12 +21,13 @@ class Step(NamedTuple):
     norm: Callable[[Tensor], Tensor] | None
     update: Callable[[Tensor, Context], Partial]
     dropout: float
+    sublayers: tuple[nn.Module, ...] = ()  # those that the update calls
 
 
 Runner = Callable[[Step, Tensor, Slice, Past, bool], tuple[Tensor, Past]]
 
 
-def _run(step: Step, x: Tensor, slice: Slice, past: Past, whole: bool) -> tuple[Tensor, Past]:
+def run_plainly(step: Step, x: Tensor, slice: Slice, past: Past, whole: bool) -> tuple[Tensor, Past]:
     """The update's term, or with `whole` (one rank) the new h; and what later slices need."""
     context = slice.context(step.update, past)
     y = step.update(x if step.norm is None else step.norm(x), context).term
@@ -46,17 +47,17 @@ _keep_products = functools.partial(create_selective_checkpoint_contexts, _is_cos
 
 
 def _run_cheap(*arguments: Any) -> tuple[Tensor, Past]:
-    return checkpoint(_run, *arguments, use_reentrant=False, context_fn=_keep_products)
+    return checkpoint(run_plainly, *arguments, use_reentrant=False, context_fn=_keep_products)
 
 
 def _run_full(*arguments: Any) -> tuple[Tensor, Past]:
-    return checkpoint(_run, *arguments, use_reentrant=False)
+    return checkpoint(run_plainly, *arguments, use_reentrant=False)
 
 
 @functools.cache
 def runner(recompute: str, backend: str | None) -> Runner:
     """Steps hold no collective, so recomputing one repeats none and the compiler never meets one."""
-    run: Any = {"none": _run, "cheap": _run_cheap, "full": _run_full}[recompute]
+    run: Any = {"none": run_plainly, "cheap": _run_cheap, "full": _run_full}[recompute]
     if backend is None:
         return run
     # Weights are inputs of the compiled code, so all blocks of one kind share it.
