@@ -11,7 +11,7 @@ defaults:
 
 run_dir: runs/pretrain
 data:
-  train: ???
+  train: corpus/
   tokenizer: openai-community/gpt2
   seq_len: 1024
 train:

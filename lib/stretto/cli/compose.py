@@ -95,8 +95,8 @@ class Composer:
 
     def _explain(self, error: BaseException) -> str:
         cause = error
-        while not isinstance(cause, OmegaConfBaseException) and cause.__cause__:
-            cause = cause.__cause__
+        while not isinstance(cause, OmegaConfBaseException) and cause.__context__:
+            cause = cause.__context__
         first, known = str(error).partition("\n")[0], {key.name: key for key in keys(self.schema)}
         if isinstance(cause, OmegaConfBaseException):
             return _explain_key(cause, first, known)
@@ -105,9 +105,10 @@ class Composer:
                 f"{_override(error)} cannot be read. Write KEY=VALUE; quote text twice, as KEY=\"'a, b'\"; "
                 "write a list as KEY=[a,b]; or add --multirun to run each value."
             )
+        if isinstance(error, MissingConfigException) and error.options:
+            return f"There is no {error.missing_cfg_file}. Choose one of {', '.join(error.options)}."
         if isinstance(error, MissingConfigException):
-            options = f" Choose one of {', '.join(error.options)}." if error.options else ""
-            return f"{first.rstrip('.')}.{options or ' Check --config-dir and --config-name.'}"
+            return f"{first.partition('. ')[0].rstrip('.')}. Check --config-dir and --config-name."
         return str(error)
 
 
@@ -129,10 +130,11 @@ def _explain_key(error: OmegaConfBaseException, context: str, known: dict[str, A
         return f"There is no key {name}. " + (
             f"Did you mean {near[0]}?" if near else "--help lists the keys."
         )
-    hint = f" {name}: {known[name].explanation}." if name in known else ""
+    meaning = known[name].explanation if name in known else ""
+    subject = f"{name} ({meaning})" if meaning else name
     if isinstance(error, MissingMandatoryValue):
-        return f"A value is missing. Set{hint}"
-    return f"{name} has a bad value. {str(error).splitlines()[0].rstrip('.')}.{hint}"
+        return f"Give a value for {subject}."
+    return f"{str(error).splitlines()[0].rstrip('.')}. Correct {subject}."
 
 
 def _data_of(run_dir: str) -> DataConfig:

@@ -108,7 +108,7 @@ def _architecture(model: ModelConfig, tokenizer: Tokenizer) -> GPTConfig:
 
 def _gpt_config(rope_scaling: dict[str, Any] | None = None, **others: Any) -> GPTConfig:
     names = [key.name for key in fields(RopeScaling)]
-    if rope_scaling and set(rope_scaling) != set(names):
+    if rope_scaling and not (isinstance(rope_scaling, dict) and set(rope_scaling) == set(names)):
         raise StrettoError(f"model.rope_scaling needs exactly these keys: {', '.join(names)}.")
     return GPTConfig(rope_scaling=RopeScaling(**rope_scaling) if rope_scaling else None, **others)
 
@@ -125,9 +125,10 @@ def _build_own(
         ) from None
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise StrettoError(f"model._target_={target} is not a subclass of torch.nn.Module. Name one that is.")
-    # An option is passed only where it asks for something, so a class names just those that it supports.
-    defaults = inspect.signature(LanguageModel).parameters
-    asked = {name: value for name, value in options.items() if value != defaults[name].default}
+    # Only options that differ from the layers' defaults are passed, so a class names just those it needs.
+    defaults = {name: each.default for name, each in inspect.signature(LanguageModel).parameters.items()}
+    defaults["slices"] = 1 if group is None else 2
+    asked = {name: value for name, value in options.items() if value != defaults[name]}
     try:
         call = inspect.signature(kind).bind(shape, group=group, **asked, **args)
     except TypeError as error:

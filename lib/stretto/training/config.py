@@ -49,7 +49,7 @@ class Architecture:
     rope_size: int | None = None  # how many of a head's dimensions turn; null is all
     rope_interleaved: bool | None = None  # turn neighbours together (GPT-J), and not halves; null is false
     # Llama 3's: a mapping of factor, low_freq_factor, high_freq_factor and original_positions
-    rope_scaling: dict[str, float] | None = None
+    rope_scaling: Any = None
     window: int | None = None  # how many tokens a token sees, itself included; null is all
     qk_norm: bool | None = None  # RMSNorm on queries and keys; null is false
     qkv_bias: bool | None = None  # a bias on queries, keys and values; null is true

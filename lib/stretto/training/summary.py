@@ -32,12 +32,16 @@ def summary(
         f"{'compiled' if layout.compiled else 'eager'}, recompute {layout.recompute}",
         "steps": f"{train.steps:,} of {train.global_batch} x {seq_len:,} tokens, "
         f"at most {layout.micro_batch} rows a pass, peak rate {config.optim.lr:g}",
-        "memory": f"about {sum(needs.values()) / GIB:.2f} of {capacity / GIB:.0f} GiB a rank: "
-        + ", ".join(f"{name} {size / GIB:.2f}" for name, size in needs.items()),
+        "memory": f"about {_size(sum(needs.values()))} of {_size(capacity)} a rank: "
+        + ", ".join(f"{name} {_size(size)}" for name, size in needs.items()),
         "fits": _verdict(layout, remedy(census, layout, seq_len, capacity)),
         "run_dir": config.run_dir,
     }
     return "\n".join(f"{heading:<11}{text}" for heading, text in lines.items())
+
+
+def _size(count: float) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.0f} MiB"
 
 
 def _model(census: Census) -> str:

@@ -1,0 +1,114 @@
+import dataclasses
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from stretto import evaluate, export, generate, prepare, train
+from stretto.cli.compose import Composer
+from stretto.cli.help import keys
+from stretto.errors import StrettoError
+from stretto.nn import GPTConfig
+from stretto.training.config import Architecture, TrainConfig
+
+COMMANDS = [module.command for module in (train, export, evaluate, generate, prepare)]
+
+
+def configs(line, command=train.command):
+    found = []
+    dataclasses.replace(command, work=found.extend)(shlex.split(line))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train.step=3", r"no key train.step\. Did you mean train.steps"),
+        ("+train.step=3", r"no key train.step\."),
+        ("+colour=red", "no key colour. --help"),
+        ("lr=1", "Did you mean optim.lr"),
+        ("train.steps=many", r"'many'.*Integer.*train.steps \(optimizer steps"),
+        ("train.steps=0", "train.steps=0 is not valid. Set it to 1 or more"),
+        ("train.precision=fp16", "one of auto, fp32, bf16, fp8"),
+        ("model=huge", "no model/huge. Choose one of gpt2-124m"),
+        ("model.args.width=3", r"\+model.args.width"),
+        ("optim.lr=1,2", "optim.lr=1,2 cannot be read.*--multirun"),
+        ("data.train=(", r"data.train=\( cannot be read"),
+        ("parallel.slices=few", "auto, or 1 or more"),
+        ("parallel.zero=4", "one of auto, 0, 1, 2, 3"),
+        ("lora.alpha=8", "needs lora.rank"),
+        ("cluster.ranks=8", "dry_run=true"),
+        ("--config-name nothing", "'nothing'. Check --config-dir"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(line, message):
+    with pytest.raises(StrettoError, match=message):
+        configs(line)
+
+
+@pytest.mark.parametrize(
+    ("command", "line", "message"),
+    [
+        (export.command, "run_dir=a", "Give a value for out"),
+        (generate.command, "run_dir=a", "Give a value for prompt"),
+        (generate.command, "prompt=12", "Quote it twice"),
+        (generate.command, "prompt=a top_p=0", "top_p=0.0 is not valid"),
+    ],
+)
+def test_mistakes_in_the_other_commands(command, line, message):
+    with pytest.raises(StrettoError, match=message):
+        configs(line, command)
+
+
+def test_a_launchers_local_rank_leaves_the_overrides_alone():
+    (config,) = configs("--local_rank=0 train.steps=7 --local-rank 0 data.train=[a,b]")
+    assert (type(config), config.train.steps, config.data.train) == (TrainConfig, 7, ["a", "b"])
+
+
+def test_a_pretrained_model_sheds_the_default_preset_only():
+    (config,) = configs("model.pretrained=any model.dropout=0.1")
+    assert config.model.given() == {"dropout": 0.1}
+    assert config.optim.lr < configs("")[0].optim.lr
+    assert configs("model=tiny model.pretrained=any")[0].model.layers
+
+
+def test_a_users_folder_adds_configs_and_presets(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/wide.yaml").write_text("hidden_size: 512\nlayers: 1\nheads: 4\n")
+    (tmp_path / "mine.yaml").write_text("defaults: [train, override model: wide, _self_]\ntrain: {steps: 3}")
+    (config,) = configs(f"--config-dir {tmp_path} --config-name mine model.layers=5")
+    assert (config.model.hidden_size, config.model.layers, config.train.steps) == (512, 5, 3)
+    for text, message in [("trian: {steps: 3}", "no key trian"), ("train: [", "bad.yaml")]:
+        (tmp_path / "bad.yaml").write_text(f"defaults: [train, _self_]\n{text}")
+        with pytest.raises(StrettoError, match=message):
+            configs(f"-cd {tmp_path} -cn bad")
+
+
+def test_each_run_of_a_sweep_has_its_own_folder():
+    swept = configs("--multirun run_dir=runs optim.lr=0.1,0.2 'train.seed=range(2)' optim.betas=[0.5,0.6]")
+    assert [(c.optim.lr, c.train.seed) for c in swept] == [(0.1, 0), (0.1, 1), (0.2, 0), (0.2, 1)]
+    assert swept[1].run_dir == "runs/optim.lr=0.1_train.seed=1"
+    assert [c.run_dir for c in configs("-m train.seed=1,2 'run_dir=s${train.seed}'")] == ["s1", "s2"]
+
+
+def test_a_printed_config_loads_again(tmp_path, capsys):
+    train.command(["--cfg", "job", "model=gptj-6b"])
+    (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
+    assert Composer(TrainConfig, "printed", str(tmp_path)).load([]) == configs("model=gptj-6b")[0]
+
+
+def test_every_argument_of_the_model_is_a_key():
+    assert [f.name for f in dataclasses.fields(Architecture)] == [
+        f.name for f in dataclasses.fields(GPTConfig)
+    ]
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
+def test_help_and_manual_list_every_key(command, capsys):
+    command(["--help"])
+    page, manual = capsys.readouterr().out, Path("docs/configuration.md").read_text()
+    for key in keys(command.schema):
+        assert (f"\n  {key.name}=" in page) == key.name.startswith(command.shown)
+        assert re.search(rf"\b{re.escape(key.name)}=", manual), f"docs/configuration.md lacks {key.name}"
+    assert re.search(r"model.pretrained=null +hub id or folder", page)
