@@ -26,6 +26,8 @@ from tests.nn.cases import (
 from tests.overlap.events import recorded
 from tests.ranks import DEVICE, assert_near
 
+IN_PLACE = {torch.ops.aten.addmm_: lambda total, a, b, **_: 2 * a[0] * a[1] * b[1]}
+
 
 def hooks_fire_once_with_the_complete_gradient(model, weights, ids, labels):
     parts, seen, accumulated = trained(model), collections.defaultdict(list), collections.defaultdict(list)
@@ -59,7 +61,7 @@ def some_gradients_cost_only_their_own_work(model, weights, ids, labels):
     expected, flops = gradients(dense.loss(ids, labels, weights, model.config), weights), []
     for prefix in ("decoder.blocks.1.attention_norm.weight", "decoder.blocks.0.attention_norm.weight", ""):
         parts, loss = [s for s in trained(model) if s.name.startswith(prefix)], model.loss(ids, labels)
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False, custom_mapping=IN_PLACE) as counter:
             grads = torch.autograd.grad(loss, [shard.parameter for shard in parts])
         assert_shares(parts, grads, expected)
         flops.append(counter.get_total_flops())

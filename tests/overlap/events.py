@@ -31,6 +31,6 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name = op.overloadpacket.__name__
-        if name in ("mm", "addmm", "linear_cross_entropy", "all_reduce"):
+        if name in ("mm", "addmm", "addmm_", "linear_cross_entropy", "all_reduce"):
             self.events.append(("all_reduce" if name == "all_reduce" else "compute", None))
         return op(*args, **(kwargs or {}))

@@ -62,7 +62,13 @@ class DecoderBlockBase(nn.Module):
         return self._term(self.attention(x, context) if self.takes_context[0] else self.attention(x), x)
 
     def feed(self, x: Tensor, context: Context) -> Partial:
-        return self._term(self.feed_forward(x, context) if self.takes_context[1] else self.feed_forward(x), x)
+        if self.takes_context[1]:
+            return self._term(self.feed_forward(x, context), x)
+        if context.wanted is None:
+            return self._term(self.feed_forward(x), x)
+        few = x[context.wanted]
+        y = self._term(self.feed_forward(few), few).term
+        return Partial(y.new_zeros(x.shape).index_copy_(0, context.wanted, y))
 
     def _term(self, y: Tensor | Partial, x: Tensor) -> Partial:
         if not isinstance(y, Partial):  # a sublayer of ordinary modules: every rank computed it all

@@ -18,17 +18,19 @@ from stretto.overlap.slices import Past
 class Cache:
     """Each layer's keys and values, `[2, prompts, kv heads, room, size]`, by position."""
 
-    def __init__(self, lengths: list[int]) -> None:
+    def __init__(self, lengths: list[int], most: int) -> None:
         self.layers: dict[Hashable, Tensor] = {}
         self.prompts, self.longest, self.ragged = len(lengths), max(lengths), len(set(lengths)) > 1
+        self.most = most
 
     def store(self, layer: Hashable, rows: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> Tensor:
         held = self.layers.get(layer)
         if held is None:
-            held = k.new_zeros(2, self.prompts, k.shape[1], 0, k.shape[2])
+            held = v.new_zeros(2, self.prompts, k.shape[1], 0, k.shape[2])
         if held.shape[3] < self.longest:
-            held = self.layers[layer] = F.pad(held, (0, 0, 0, self.longest * 5 // 4 + 64 - held.shape[3]))
-        held[0, rows, :, positions], held[1, rows, :, positions] = k, v.to(k.dtype)
+            room = min(self.longest * 5 // 4 + 64, self.most)
+            held = self.layers[layer] = F.pad(held, (0, 0, 0, room - held.shape[3]))
+        held[0, rows, :, positions], held[1, rows, :, positions] = k, v
         return held[:, :, :, : self.longest]
 
 
@@ -36,7 +38,9 @@ class Cache:
 class _CachedSlice(Slice):
     cache: Cache
     rows: Tensor  # the prompt of each token
-    decoding: bool
+    # While prompts are read: where in this slice one ends, and the steps after which only that matters.
+    ends: Tensor | None = None
+    final: Collection[Hashable] = ()
 
     def context(self, layer: Hashable, past: Past) -> Context:
         return _CachedContext(self, past, layer)
@@ -47,25 +51,30 @@ class _CachedContext(Context):
 
     def __init__(self, slice: _CachedSlice, past: Past, layer: Hashable) -> None:
         super().__init__(slice, past)
-        self.layer = layer
+        self.layer, self.wanted = layer, slice.ends if layer in slice.final else None
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, dropout: float = 0.0
     ) -> Tensor:
-        cache = self.slice.cache
-        keys, values = cache.store(self.layer, self.slice.rows, self.positions, k, v)
-        if not self.slice.decoding:
+        held = self.slice.cache.store(self.layer, self.slice.rows, self.positions, k, v)
+        if self.slice.ends is None:
+            return self._from_cache(q, held, self.positions, window)
+        if (ends := self.wanted) is None:
             return super().attend(q, k, v, window, dropout)
+        found = self._from_cache(q[ends], held[:, self.slice.rows[ends]], self.positions[ends], window)
+        return q.new_zeros(q.shape).index_copy_(0, ends, found)
+
+    def _from_cache(self, q: Tensor, held: Tensor, positions: Tensor, window: int | None) -> Tensor:
+        """Attention for one token of each prompt in `held`."""
         if not q.numel():
             return q
-        mask = None
-        if cache.ragged or (window and window < cache.longest):
-            behind = (self.positions[:, None] - torch.arange(cache.longest, device=q.device))[:, None, None]
-            mask = (behind >= 0) & (behind < (window or cache.longest))
+        mask, longest = None, held.shape[3]
+        if self.slice.cache.ragged or (window and window < longest):
+            behind = (positions[:, None] - torch.arange(longest, device=q.device))[:, None, None]
+            mask = (behind >= 0) & (behind < (window or longest))
         # The heads that share a KV head act as its queries, so keys are read once.
-        return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, mask).flatten(
-            1, 2
-        )
+        grouped = q.unflatten(1, (held.shape[2], -1))
+        return F.scaled_dot_product_attention(grouped, held[0], held[1], mask).flatten(1, 2)
 
 
 def generate(
@@ -92,10 +101,12 @@ def generate(
         )
     ids = torch.tensor(list(itertools.chain(*prompts)))
     check_ids(ids, model.config.vocab_size, "token id")
-    model.check_length(max(map(len, prompts)) + max(max_new_tokens - 1, 0))
+    lengths = [len(prompt) for prompt in prompts]
+    most = max(lengths) + max(max_new_tokens - 1, 0)
+    model.check_length(most)
 
     def tokens() -> Iterator[list[int | None]]:
-        decoder, random = _Decoder(model, [len(p) for p in prompts]), torch.Generator().manual_seed(seed)
+        decoder, random = _Decoder(model, lengths, most), torch.Generator().manual_seed(seed)
         fed, stopped = ids, [False] * len(prompts)
         for _ in range(max_new_tokens):
             fed = _sample(decoder.feed(fed)[:, :vocab_limit], temperature, top_p, random)
@@ -111,49 +122,40 @@ def generate(
 class _Decoder:
     """Feeds the prompts, then one token for each."""
 
-    def __init__(self, model: Any, lengths: list[int]) -> None:
-        self.model, self.device, self.cache = model, model.device, Cache(lengths)
+    def __init__(self, model: Any, lengths: list[int], most: int) -> None:
+        self.model, self.device, self.cache = model, model.device, Cache(lengths, most)
         self.dropouts = [m for m in model.modules() if isinstance(m, torch.nn.Dropout) and m.p and m.training]
         self.rows = torch.arange(len(lengths), device=self.device)
         self.positions = torch.tensor(lengths, device=self.device)
         offsets = [0, *itertools.accumulate(lengths)]
         slices = model.decoder.cut(Packing(offsets, offsets), self.device)
-        sizes = [len(slice) for slice in slices]
-        owners = self.rows.repeat_interleave(self.positions)
+        sizes, owners = [len(slice) for slice in slices], self.rows.repeat_interleave(self.positions)
+        last = owners != F.pad(owners[1:], (0, 1), value=-1)
+        final = [step.update for step in model.decoder.blocks[-1].steps()]
         self.slices = [
-            _CachedSlice(**vars(slice), cache=self.cache, rows=rows, decoding=False)
-            for slice, rows in zip(slices, owners.split(sizes), strict=True)
+            _CachedSlice(**vars(slice), cache=self.cache, rows=rows, ends=ends.nonzero()[:, 0], final=final)
+            for slice, rows, ends in zip(slices, owners.split(sizes), last.split(sizes), strict=True)
         ]
-        self.last = (owners != F.pad(owners[1:], (0, 1), value=-1)).split(sizes)
 
     @torch.no_grad()
     def feed(self, ids: Tensor) -> Tensor:
         """The logits for each prompt's next token, `[prompts, vocab]`."""
-        model, first = self.model, self.slices[0]
+        model, slices = self.model, self.slices
         for dropout in self.dropouts:
             dropout.eval()
         try:
-            x = model.embed(ids.to(self.device), self.slices)
-            ends = model.decoder(
-                x, slices=self.slices, head=lambda i, x: x if first.decoding else x[self.last[i]]
+            x = model.embed(ids.to(self.device), slices)
+            states = model.decoder(
+                x, slices=slices, head=lambda i, x: x if slices[i].ends is None else x[slices[i].ends]
             )
         finally:
             for dropout in self.dropouts:
                 dropout.train()
-        self.slices = [
-            _CachedSlice(
-                self.positions,
-                first.offsets,
-                first.bounds,
-                0,
-                cache=self.cache,
-                rows=self.rows,
-                decoding=True,
-            )
-        ]
+        unused = slices[0].offsets, slices[0].bounds
+        self.slices = [_CachedSlice(self.positions, *unused, 0, cache=self.cache, rows=self.rows)]
         self.positions = self.positions + 1
         self.cache.longest += 1
-        return model.head(torch.cat(ends))
+        return model.head(torch.cat(states))
 
 
 def _sample(logits: Tensor, temperature: float, top_p: float, random: torch.Generator) -> Tensor:

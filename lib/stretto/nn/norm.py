@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from stretto.comm.exchange import FusedNorm
@@ -16,8 +15,6 @@ class LayerNorm(nn.LayerNorm):
         super().__init__(size, eps, bias=bias, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() and x.dtype == self.weight.dtype:
-            return super().forward(x)  # spares decoding the cost of an op written in Python
         return norm(x, self.weight, self.bias, self.eps, True)
 
 
@@ -30,8 +27,6 @@ class RMSNorm(nn.RMSNorm):
         super().__init__(size, eps, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() and x.dtype == self.weight.dtype:
-            return super().forward(x)
         return norm(x, self.weight, None, self.eps, False)
 
 

@@ -30,9 +30,9 @@ class Rotary(nn.Module):
             x.split([self.size, x.shape[-1] - self.size], -1) if self.size < x.shape[-1] else (x, None)
         )
         if self.interleaved:
-            partner = turned.unflatten(-1, (self.size // 2, 2)).flip(-1).flatten(-2)
+            partner = turned.unflatten(-1, (self.size // 2, 2)).roll(1, -1).flatten(-2)
         else:
-            partner = turned.unflatten(-1, (2, self.size // 2)).flip(-2).flatten(-2)
+            partner = turned.roll(self.size // 2, -1)
         turned = torch.addcmul(turned * cos, partner, sin).to(x.dtype)
         return turned if rest is None else torch.cat([turned, rest], -1)
 

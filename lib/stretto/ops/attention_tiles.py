@@ -11,23 +11,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
-# A tile that needs an explicit mask has at most this many queries, so memory is linear in length.
-TILE = 256
+# The CPU kernel skips masked keys only in blocks of 512, so up to this length tiles are quicker.
+LONG = 1024
 
 
 class Tile(NamedTuple):
-    """Equal `runs` of queries, end to end, each aligned with the end of its run of keys."""
+    """Some queries of each of `runs` equal documents, aligned with the end of the keys that they see."""
 
-    queries: slice
-    keys: slice
     runs: int
-    plain: bool  # the mask is the ordinary causal square
+    queries: tuple[slice, slice]  # the documents' tokens, and the tile's within each
+    keys: tuple[slice, slice]
+    square: bool  # the ordinary causal mask
 
-    def take(self, x: Tensor, rows: slice) -> Tensor:
+    def take(self, x: Tensor, part: tuple[slice, slice]) -> Tensor:
         """`[tokens, heads, ...]` -> `[runs, heads, run, ...]`"""
-        return x[rows].unflatten(0, (self.runs, -1)).transpose(1, 2)
+        return x[part[0]].unflatten(0, (self.runs, -1))[:, part[1]].transpose(1, 2)
 
     def operands(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.take(q, self.queries), self.take(k, self.keys), self.take(v, self.keys)
@@ -37,16 +38,20 @@ def _tiles(offsets: Tensor, window: int, fused: bool) -> Iterator[Tile]:
     queries, keys = offsets.tolist()
     sizes = [(queries[i + 1] - queries[i], keys[i + 1] - keys[i]) for i in range(len(queries) - 1)]
     q, k = queries[0], keys[0]
-    for (n, m), run in itertools.groupby(sizes):
-        count = len(list(run))
-        if 0 < n == m and not 0 < window < n and (fused or n <= TILE):
-            yield Tile(slice(q, q + count * n), slice(k, k + count * n), count, True)
-        else:
-            for document, first in itertools.product(range(count), range(0, n, TILE)):
-                last, q0, k0 = min(first + TILE, n), q + document * n, k + document * m
-                oldest = max(0, m - n + first - window + 1) if window else 0
-                yield Tile(slice(q0 + first, q0 + last), slice(k0 + oldest, k0 + m - n + last), 1, False)
-        q, k = q + count * n, k + count * m
+    for (n, m), equal in itertools.groupby(sizes):
+        runs, unlimited = len(list(equal)), not 0 < window < m
+        # An explicit mask has a bounded number of rows, so memory is linear in length.
+        height = n if fused and unlimited and n == m > LONG else 64 if m <= LONG // 2 else 256
+        for first in range(0, n, height):
+            last = min(first + height, n)
+            oldest = 0 if unlimited else max(0, m - n + first - window + 1)
+            yield Tile(
+                runs,
+                (slice(q, q + runs * n), slice(first, last)),
+                (slice(k, k + runs * m), slice(oldest, m - n + last)),
+                square=unlimited and n == m and first == 0,
+            )
+        q, k = q + runs * n, k + runs * m
 
 
 def _mask(q: Tensor, k: Tensor, window: int) -> Tensor:
@@ -92,10 +97,8 @@ def forward(
     for i, tile in enumerate(_tiles(offsets, window, fused) if q.numel() else ()):
         operands = tile.operands(q, k, v)
         if fused:
-            mask = None if tile.plain else _mask(*operands[:2], window)
-            y, sums = aten._scaled_dot_product_flash_attention_for_cpu(
-                *operands, 0.0, tile.plain, attn_mask=mask
-            )
+            mask = None if tile.square else _mask(*operands[:2], window)
+            y, sums = _flash(*operands, 0.0, tile.square, attn_mask=mask)
             tile.take(lse.T, tile.queries).copy_(sums)
         else:
             y = _Dense(*operands, window, dropout, int(state[0]) + i if dropout else 0).forward()
@@ -122,16 +125,14 @@ def backward(
     fused = q.is_cpu and not dropout and not differentiable
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     tiles = list(_tiles(offsets, window, fused))
-    sums = k.dtype if all(tile.plain for tile in tiles) else lse.dtype  # other tiles share keys
+    sums = k.dtype if all(tile.square for tile in tiles) else lse.dtype  # other tiles share keys
     dq, dk, dv = q.new_empty(q.shape), k.new_zeros(k.shape, dtype=sums), v.new_zeros(v.shape, dtype=sums)
     for i, tile in enumerate(tiles):
         operands, dy = tile.operands(q, k, v), tile.take(grad, tile.queries)
         if fused:
-            mask = None if tile.plain else _mask(*operands[:2], window)
+            mask = None if tile.square else _mask(*operands[:2], window)
             results = tile.take(out, tile.queries), tile.take(lse.T, tile.queries)
-            grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                dy, *operands, *results, 0.0, tile.plain, attn_mask=mask
-            )
+            grads = _flash_backward(dy, *operands, *results, 0.0, tile.square, attn_mask=mask)
         else:
             grads = _Dense(*operands, window, dropout, int(state[0]) + i if dropout else 0).backward(dy)
         tile.take(dq, tile.queries).copy_(grads[0])

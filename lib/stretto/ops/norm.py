@@ -12,6 +12,9 @@ from torch import Tensor
 from stretto.ops.derivatives import differentiate
 
 aten = torch.ops.aten
+_SMALL = (
+    2**15
+)  # up to this many values, as in decoding, calling an op written in Python costs more than the work
 
 
 def _wide(x: Tensor) -> torch.dtype:
@@ -102,4 +105,16 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: b
     """LayerNorm over the last dimension if `centered`, else RMSNorm."""
     if torch.compiler.is_compiling():
         return reference(x, weight, bias, eps, centered)
+    if (
+        x.numel() <= _SMALL
+        and not torch.is_grad_enabled()
+        and x.dtype == weight.dtype
+        and (centered or bias is None)
+    ):
+        width = weight.shape
+        return (
+            torch.layer_norm(x, width, weight, bias, eps)
+            if centered
+            else torch.rms_norm(x, width, weight, eps)
+        )
     return norm_op(x, weight, bias, eps, centered)[0]

@@ -111,6 +111,7 @@ class Context:
     def __init__(self, slice: Slice, past: Past) -> None:
         self.slice, self.past = slice, past
         self.present: Past = ()
+        self.wanted: Tensor | None = None  # the only tokens whose results are read, if not all
 
     @property
     def positions(self) -> Tensor:
