@@ -31,6 +31,7 @@ SMALL = [
     "train.steps=10",
     "optim.warmup=2",
     "optim.clip=0.5",
+    "parallel.slices=2",
 ]
 
 

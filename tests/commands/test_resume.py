@@ -8,10 +8,10 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks.runs import same_result
-from stretto.training import trainer
+from stretto.training import planner
 from stretto.training.checkpoint import read_weights
 from tests.commands.conftest import write_sums
-from tests.commands.jobs import assert_same_curves
+from tests.commands.jobs import assert_same_curves, run
 
 DROPOUT = ["model.dropout=0.2", "model.attention_dropout=0.2", "model.embedding_dropout=0.2"]
 
@@ -27,10 +27,10 @@ def test_three_times_three_steps_are_nine_to_the_bit(job, tmp_path, world, layou
 
 
 def test_a_run_resumes_at_other_layouts_and_stages(job, finished):
-    job("run", "parallel.tp=2", "parallel.zero=3", world=4, signal_at=(0, 3, "SIGINT"))
+    job("run", "parallel.tp=4", world=4, signal_at=(0, 3, "SIGINT"))
     job("run", "parallel.slices=3", "train.micro_batch=2", signal_at=(0, 5, "SIGTERM"))
-    job("run", "parallel.zero=2", world=4, signal_at=(2, 8, "SIGTERM"))
-    job("run", "parallel.tp=4", world=4)
+    job("run", "parallel.zero=3", world=4, signal_at=(2, 8, "SIGTERM"))
+    assert "Sample:\nThe " in job("run", "parallel.tp=2", "parallel.zero=3", "log.sample_tokens=5", world=4)
     assert_same_curves(job.metrics("run"), finished.metrics("run"))
 
 
@@ -91,14 +91,20 @@ def test_a_second_live_job_is_refused_on_every_rank(job, tmp_path):
     assert "cannot be written" in job("file", refused=True)
 
 
-def test_the_slice_plan_is_kept_until_the_layout_changes(job, tmp_path):
-    def slices(*overrides):
-        job("run", *overrides)
-        return json.loads((tmp_path / "run/plan.json").read_text())["slices"]
+def planned(group, fastest, *overrides):
+    """Train, with a link on which `fastest` slices win."""
+    plan = planner.Plan({1: 2.0, fastest: 1.0}, wire=1.0, int8=None, tp=2)
+    with mock.patch.object(planner, "measure", return_value=plan):
+        run(group, "train", *overrides, "parallel.tp=2", "parallel.zero=0", "parallel.slices=auto")
 
-    with mock.patch.object(trainer, "choose_slices", side_effect=[3, 2]):
-        assert [slices("train.steps=1"), slices("train.steps=2")] == [3, 3]
-        assert slices("train.steps=3", "train.micro_batch=1") == 2
+
+def test_the_slice_plan_is_kept_until_the_layout_changes(ranks, small, tmp_path):
+    def slices(fastest, *overrides):
+        ranks.run(4, planned, fastest, *small, f"run_dir={tmp_path}", *overrides)
+        return json.loads((tmp_path / "plan.json").read_text())["slices"]
+
+    assert [slices(3, "train.steps=1"), slices(4, "train.steps=2")] == [3, 3]
+    assert slices(4, "train.steps=3", "train.micro_batch=1") == 4
 
 
 @pytest.mark.parametrize(("every", "saved"), [(1, 3), (2, 2), (3, 3)])

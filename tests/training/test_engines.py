@@ -356,7 +356,7 @@ def unreduced(group):
     engine = make_engine(group, 2, 0)
     addresses = [grad.data_ptr() for grad in engine.sums.values()]
     rows = rows_of(0)
-    engine.backward(batch_of(rows[engine.mesh.replica :: 2]), torch.tensor(1 / targets_of(rows)))
+    engine.accumulate(batch_of(rows[engine.mesh.replica :: 2]), 1 / targets_of(rows), last=False)
     norm = engine.step(0.01).item()
     assert addresses == [grad.data_ptr() for grad in engine.sums.values()]
     return norm

@@ -109,6 +109,7 @@ class Steps(Passes):
     validate_every: int = 500  # steps between validations; the last step always has one; 0 for only that
     recompute: str = "none"  # activations made again in backward, to save memory: none, cheap or full
     compile: bool | None = None  # compile the sublayers; null does so on a GPU
+    graphs: bool = True  # replay passes from CUDA graphs, where that is safe
     sparse_embedding: bool = False  # replicas send only the touched rows of an untied embedding's gradient
 
     def __post_init__(self) -> None:

@@ -20,6 +20,7 @@ def weight_dtype(precision: str) -> torch.dtype:
 
 
 def choose_slices(parallel: TensorParallel) -> int:
+    """Without a measurement, which only a training run repays."""
     if isinstance(parallel.slices, int):
         return parallel.slices
     return 2 if parallel.tp > 1 else 1
@@ -39,6 +40,7 @@ class Layout:
     precision: str
     recompute: str
     compiled: bool
+    graphs: bool  # as far as the settings go; the model has its say too
 
     @classmethod
     def of(cls, config: TrainConfig, device: str, ranks: int) -> "Layout":
@@ -62,6 +64,9 @@ class Layout:
             precision=choose_precision(train, device),
             recompute=train.recompute,
             compiled=device == "cuda" if train.compile is None else train.compile,
+            graphs=train.graphs
+            and device == "cuda"
+            and not (zero or train.sparse_embedding or config.model._target_),
         )
 
     @property

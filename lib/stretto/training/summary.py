@@ -37,7 +37,9 @@ def summary(
         "fits": _verdict(layout, remedy(census, layout, seq_len, capacity)),
         "run_dir": config.run_dir,
     }
-    return "\n".join(f"{heading:<11}{text}" for heading, text in lines.items())
+    return "\n".join(
+        heading.ljust(11) + text.replace("\n", "\n" + 11 * " ") for heading, text in lines.items()
+    )
 
 
 def _size(count: float) -> str:

@@ -10,7 +10,7 @@ import torch
 from stretto.data import Loader, Rows, Tokenizer, load_tokenizer, prepare
 from stretto.errors import StrettoError
 from stretto.ops import fp8
-from stretto.training import run_folder
+from stretto.training import planner, run_folder
 from stretto.training.blueprint import Blueprint
 from stretto.training.checkpoint import Checkpoints
 from stretto.training.config import TrainConfig
@@ -18,6 +18,7 @@ from stretto.training.engines import Engine, build_engine
 from stretto.training.estimate import Census
 from stretto.training.faults import stop_requests
 from stretto.training.generation import complete
+from stretto.training.graphs import can_capture
 from stretto.training.layout import Layout, choose_slices
 from stretto.training.loop import Loop, NotFinite
 from stretto.training.mesh import Mesh, gather
@@ -94,8 +95,12 @@ class Run:
 
     def build(self, resumed: bool) -> Engine:
         config, layout, mesh = self.config, self.layout, self.mesh
-        slices = self._plan(resumed)
+        graphs = layout.graphs and can_capture(
+            self.blueprint.architecture, layout.recompute, mesh.device, layout.dtype
+        )
+        slices, link = self._plan(resumed, graphs)
         data = {"data": self.rows.summary(), "validation": self.valid.summary() if self.valid else "none"}
+        data |= {"link": link} if link else {}
         announce(summary(config, layout, self.census, slices, device_memory(mesh.device), data))
         torch.manual_seed(config.train.seed)  # for a user's class, which draws its own initial values
         model = self.blueprint.build(
@@ -109,16 +114,29 @@ class Run:
         )
         fill = self.blueprint.start(model, config.train.seed)
         return build_engine(
-            model, fill, mesh, config.optim, dtype=layout.dtype, zero=layout.zero, offload=layout.offload
+            model,
+            fill,
+            mesh,
+            config.optim,
+            dtype=layout.dtype,
+            zero=layout.zero,
+            offload=layout.offload,
+            graphs=graphs,
         )
 
-    def _plan(self, resumed: bool) -> int:
-        """The slice count. It changes rounding and dropout, so a resume keeps it where it can."""
+    def _plan(self, resumed: bool, graphs: bool) -> tuple[int, str | None]:
+        """The slice count, and what was measured to choose it.
+
+        It changes rounding and dropout, so a resume keeps it where it can.
+        """
         config, layout, mesh = self.config, self.layout, self.mesh
         kept = on_first_rank(mesh, lambda: run_folder.stored_slices(config, layout) if resumed else None)
-        slices = kept or choose_slices(config.parallel)
+        slices, link = kept or choose_slices(config.parallel), None
+        if not kept and config.parallel.slices == "auto" and layout.tp > 1:
+            plan = planner.measure(self.blueprint, layout, config.data.seq_len, mesh, graphs)
+            slices, link = plan.slices, plan.describe()
         on_first_rank(mesh, lambda: run_folder.store_plan(config, layout, slices))
-        return slices
+        return slices, link
 
     def advance(self, engine: Engine, checkpoints: Checkpoints, done: int, info: dict[str, Any]) -> int:
         """Train until the last step or a signal, and return the step that was saved last."""

@@ -24,6 +24,7 @@ def build_engine(
     dtype: torch.dtype = torch.float32,
     zero: int = 0,
     offload: bool = False,
+    graphs: bool = False,
 ) -> Engine:
     """Take over `model` on every rank. `fill` starts its meta parameters; real ones keep their values."""
     if zero not in range(4):
@@ -31,7 +32,7 @@ def build_engine(
     if zero == 0:
         if offload:
             raise StrettoError("Optimizer offload needs DeepSpeed. Set parallel.zero to 1, 2 or 3.")
-        return PlainEngine(model, fill, mesh, optim, dtype)
+        return PlainEngine(model, fill, mesh, optim, dtype, graphs)
     os.environ["DS_ACCELERATOR"] = mesh.device.type  # read on import; DeepSpeed would take any GPU it finds
     from stretto.training.engines.zero import ShardedOptimizerEngine, ShardedWeightsEngine
 

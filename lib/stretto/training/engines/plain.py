@@ -10,6 +10,7 @@ from stretto.nn import Fill, LanguageModel, Shard
 from stretto.training.engines.base import Engine, adopt
 from stretto.training.engines.reducer import Reducer, RowReducer, buckets
 from stretto.training.engines.state import Family, Partition, Run
+from stretto.training.graphs import GraphedPasses
 from stretto.training.mesh import Mesh
 from stretto.training.optim import OptimConfig
 
@@ -20,12 +21,12 @@ class PlainEngine(Engine):
     """The host never waits for the device inside a step.
 
     Each gradient is added to `sums[parameter]`, an fp32 view whose address never changes, and is then
-    dropped. So `backward` can be captured in a CUDA graph, and `step` reduces whatever is still unreduced.
+    dropped. So a pass can be captured in a CUDA graph, and `step` reduces whatever is still unreduced.
     A captured pass must not be announced as `last`, or the reductions would be captured with it.
     """
 
     def __init__(
-        self, model: nn.Module, fill: Fill, mesh: Mesh, optim: OptimConfig, dtype: torch.dtype
+        self, model: nn.Module, fill: Fill, mesh: Mesh, optim: OptimConfig, dtype: torch.dtype, graphs: bool
     ) -> None:
         super().__init__(model, mesh, optim, dtype)
         self.partitions = []
@@ -38,6 +39,7 @@ class PlainEngine(Engine):
         for shard in self.frozen:
             adopt(shard.parameter, self._filled(shard, fill).to(dtype))
         self.publish()
+        self.graphs = GraphedPasses(model) if graphs and isinstance(model, LanguageModel) else None
         self.reducer: Reducer | None = None
         self.rows: RowReducer | None = None
         if mesh.dp_group is not None:
@@ -46,15 +48,12 @@ class PlainEngine(Engine):
     def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
         if last and self.reducer:
             self.reducer.arm()
-        loss = self.backward(batch, scale)
-        if self.rows:
-            self.rows.touch(batch.ids)
-        return loss
-
-    def backward(self, batch: Batch, scale: float | Tensor) -> Tensor:
-        """One forward and backward pass. Unless `accumulate` was told `last`, replicas do not talk."""
+        elif self.graphs:
+            return self.graphs(batch.ids, batch.labels, batch.offsets, scale)
         loss = self._loss(batch) * scale
         loss.backward()
+        if self.rows:
+            self.rows.touch(batch.ids)
         return loss.detach()
 
     @torch.no_grad()

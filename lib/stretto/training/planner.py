@@ -1,0 +1,124 @@
+"""`parallel.slices=auto`: time a few blocks of the model's shape on the real link, and keep the best."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stretto.comm.links import Link
+from stretto.nn import Packing, ParallelContextDecoder, add_lora, build_block
+from stretto.training.blueprint import Blueprint
+from stretto.training.graphs import Recorder, everywhere
+from stretto.training.layout import Layout
+from stretto.training.mesh import Mesh
+
+BLOCKS = 4
+CANDIDATES = (1, 2, 3, 4, 6, 8)
+# A short stack flatters many slices, which shorten its fill and drain. So more must win by this much.
+MARGIN = 1.03
+SECONDS, ROUNDS = 1.5, (3, 9)  # timing goes on for this long, within these counts
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Seconds for a forward and backward pass of the sample blocks."""
+
+    by_slices: dict[int, float]
+    wire: float  # their exchanges alone
+    int8: float | None  # the chosen plan on the int8 wire, if that is not the wire already
+    tp: int
+
+    @property
+    def slices(self) -> int:
+        return fewest_good(self.by_slices)
+
+    def describe(self) -> str:
+        blocking, best = self.by_slices[1], self.by_slices[self.slices]
+        wire = min(self.wire, 0.99 * blocking)
+        compute = blocking - wire
+        notes = [
+            f"communication takes {wire / compute:.2f}x the compute, {min((blocking - best) / wire, 1):.0%} of it hidden"
+        ]
+        if self.int8 is not None:
+            notes.append(f"parallel.wire=int8 runs the blocks at {best / self.int8:.2f}x this speed")
+        # Half the ranks take half the tokens, and a ring among n sends (n - 1) / n of them.
+        smaller = max(n for n in range(1, self.tp) if self.tp % n == 0)
+        limit = max(compute, wire * (smaller - 1) / (self.tp - 1))
+        notes.append(
+            f"parallel.tp={smaller} at up to {max(best / limit, 1):.2f}x, before its replicas' traffic"
+        )
+        return "\n".join(notes)
+
+
+def fewest_good(seconds: dict[int, float]) -> int:
+    return min(count for count, time in seconds.items() if time <= MARGIN * min(seconds.values()))
+
+
+def measure(blueprint: Blueprint, layout: Layout, seq_len: int, mesh: Mesh, graphs: bool) -> Plan:
+    """Every rank calls it, and all get the same plan."""
+    probe, rows = _Probe(blueprint, layout, seq_len, mesh, graphs), layout.micro_batch
+    # Rows that do not divide evenly leave one slice waiting for another.
+    counts = [n for n in CANDIDATES if n <= 2 or rows % n == 0 or n % rows == 0]
+    trials = {count: probe.passes(count, layout.wire) for count in counts}
+    *times, wire = _time([*trials.values(), probe.exchanges], mesh)
+    by_slices = dict(zip(counts, times, strict=True))
+    int8 = _time([probe.passes(fewest_good(by_slices), "int8")], mesh)[0] if layout.wire == "exact" else None
+    return Plan(by_slices, wire, int8, layout.tp)
+
+
+class _Probe:
+    """Sample blocks. They are not compiled, which would cost a compilation for each candidate."""
+
+    def __init__(self, blueprint: Blueprint, layout: Layout, seq_len: int, mesh: Mesh, graphs: bool) -> None:
+        shape = replace(blueprint.architecture, layers=min(BLOCKS, blueprint.architecture.layers))
+        factory: dict[str, Any] = {"device": mesh.device, "dtype": layout.dtype}
+        blocks = [build_block(shape, mesh.tp_group, **factory) for _ in range(shape.layers)]
+        self.decoder = ParallelContextDecoder(blocks, recompute=layout.recompute)
+        if blueprint.lora:
+            add_lora(self.decoder, *blueprint.lora)
+        self.packing = Packing.of(layout.micro_batch, seq_len)
+        self.x = torch.randn(layout.micro_batch * seq_len, shape.hidden_size, **factory)
+        self.link = Link(self.decoder.group, layout.wire, background=False)
+        self.mesh, self.recorder = mesh, Recorder() if graphs else None
+
+    def passes(self, count: int, wire: str) -> Callable[[], Tensor]:
+        self.decoder.slices = count
+        slices = self.decoder.cut(self.packing, self.x.device)
+
+        def run() -> Tensor:
+            self.decoder.wire = wire
+            x = self.x.detach().requires_grad_()
+            self.decoder(x, slices=slices).backward(self.x)
+            return self.x
+
+        run()
+        if self.recorder and everywhere(self.recorder.has_room(), self.mesh.tp_group, self.mesh.device):
+            return self.recorder.capture(run)
+        return run
+
+    @torch.no_grad()
+    def exchanges(self) -> None:
+        size = self.link.group.size
+        x = self.x.new_zeros(-(-len(self.x) // size) * size, self.x.shape[1])
+        for _ in range(2 * sum(len(block.steps()) for block in self.decoder.blocks)):
+            self.link.start(x, lambda shard: (shard, None), x.dtype, "probe")()
+
+
+def _time(trials: list[Callable[[], Any]], mesh: Mesh) -> list[float]:
+    """Each trial's best time on the slowest rank. They take turns, so that drift hits all alike."""
+    rounds: list[Tensor] = []
+    while len(rounds) < ROUNDS[0] or (len(rounds) < ROUNDS[1] and sum(map(sum, rounds)) < SECONDS):
+        seconds = torch.zeros(len(trials), dtype=torch.float64)
+        for index, trial in enumerate(trials):
+            dist.barrier(mesh.control)
+            start = time.perf_counter()
+            trial()
+            torch.get_device_module(mesh.device).synchronize()
+            seconds[index] = time.perf_counter() - start
+        dist.all_reduce(seconds, dist.ReduceOp.MAX, mesh.control)
+        rounds.append(seconds)
+    return torch.stack(rounds).amin(0).tolist()
