@@ -89,7 +89,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tally, same = soak(Path(folder), **vars(options))
-    header = ["kills", *(f"during a {kind}" for kind in tally), "same losses and weights"]
+    header = ["kills", *(f"during {kind}" for kind in tally), "same losses and weights"]
     print(table(header, [[tally.total(), *tally.values(), same]]))
     sys.exit(not same)
 

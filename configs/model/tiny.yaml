@@ -1,5 +1,5 @@
 # @package _global_
-# A Llama-style model that learns to spell in half a minute on a CPU. Its vocabulary is the tokenizer's.
+# A Llama-style model, small enough for a CPU. Its vocabulary is the tokenizer's.
 model:
   hidden_size: 96
   layers: 2
@@ -13,6 +13,6 @@ model:
   out_bias: false
   ffn_bias: false
 optim:
-  lr: 5e-3
+  lr: 3e-3
 log:
   sample_tokens: 200

@@ -82,7 +82,7 @@ class Composer:
             composed = compose(self.name or command, list(overrides), return_hydra_config=True)
         own = OmegaConf.masked_copy(composed, [key for key in map(str, composed) if key != "hydra"])
         # Merged once more, as plain values, because `+key=1` slips past the schema.
-        plain = OmegaConf.create(OmegaConf.to_container(own))  # type: ignore[arg-type]
+        plain = OmegaConf.create(OmegaConf.to_container(own))
         merged: DictConfig = OmegaConf.merge(OmegaConf.structured(defaults), plain)  # type: ignore[assignment]
         return merged, composed.hydra.runtime.choices.get("model")
 

@@ -30,7 +30,7 @@ class Census:
     @classmethod
     def of(cls, blueprint: Blueprint, tp: int) -> "Census":
         with torch.device("meta"):  # a group without a back end has a rank and a size, and cannot talk
-            parts = shards(blueprint.build(dist.ProcessGroup(0, tp) if tp > 1 else None))  # type: ignore[call-overload]
+            parts = shards(blueprint.build(dist.ProcessGroup(0, tp) if tp > 1 else None))  # type: ignore[call-arg]
         kinds = [[part for part in parts if part.parameter.requires_grad == grad] for grad in (True, False)]
         whole = [sum({part.name: math.prod(part.shape) for part in kind}.values()) for kind in kinds]
         local = [sum(part.parameter.numel() for part in kind) for kind in kinds]
@@ -71,7 +71,7 @@ def _activations(census: Census, layout: Layout, tokens: int) -> float:
     words = shape.vocab_size / layout.tp
     logits = min(tokens, CUDA_ROWS if layout.device == "cuda" else CPU_ROWS) * words
     head_gradient = 0 if census.frozen else 2 * words * shape.hidden_size
-    in_backward = tokens * _block(shape, layout, "none") * (0.5 if layout.recompute == "none" else 1.25)
+    in_backward = tokens * _block(shape, layout, "none") * (0.5 if layout.recompute == "none" else 0.75)
     return tokens * kept + head_gradient + max(logits, in_backward)
 
 
@@ -88,7 +88,9 @@ def _block(shape: GPTConfig, layout: Layout, recompute: str) -> float:
     if recompute == "cheap":
         return inputs + products + (0 if layout.compiled else 2 * hidden)
     normed = steps * hidden if layout.tp == 1 else 0
-    return inputs + normed + products + inner * (2 if shape.gated and not layout.compiled else 1)
+    # Left unfused, the gate's activation and the turned queries and keys are tensors of their own.
+    unfused = shape.gated * inner + (shape.positions == "rope") * (q + kv)
+    return inputs + normed + products + inner + (0 if layout.compiled else unfused)
 
 
 def remedy(census: Census, layout: Layout, seq_len: int, capacity: float) -> Layout | None:

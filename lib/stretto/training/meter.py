@@ -19,7 +19,7 @@ class Moment:
 
     def seconds_since(self, earlier: "Moment") -> float:
         """Waits for this moment, and not for work that was queued after it."""
-        if self.event is None:
+        if self.event is None or earlier.event is None:
             return self.time - earlier.time
         self.event.synchronize()
         return earlier.event.elapsed_time(self.event) / 1000
