@@ -14,6 +14,7 @@ ENVIRONMENT = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
 JOB = [
     "device=cpu",
     "parallel.tp=2",
+    "parallel.slices=2",  # auto may choose differently from run to run, which changes rounding
     "model.dropout=0.1",
     "data.seq_len=32",
     "train.global_batch=4",
