@@ -70,6 +70,11 @@ class _Writer(dcp.FileSystemWriter):
             # After a failed write `torch.save` still tries to close its archive, and reports only that.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
+    def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
+        # torch 2.11 notes where the chunks lie only in a copy of the metadata.
+        metadata.storage_data = {item.index: item.storage_data for items in results for item in items}
+        super().finish(metadata, results)
+
 
 class _SavePlanner(dcp.DefaultSavePlanner):
     """The default's global plan checks that the ranks' boxes tile each tensor."""
