@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +55,12 @@ def _run_full(*arguments: Any) -> tuple[Tensor, Past]:
     return checkpoint(run_plainly, *arguments, use_reentrant=False)
 
 
+def _unbound(function: Any) -> Any:
+    """torch 2.11 does not guard on which method it was given, and would run one step's code for another."""
+    is_method = isinstance(function, MethodType)
+    return functools.partial(function.__func__, function.__self__) if is_method else function
+
+
 @functools.cache
 def runner(recompute: str, backend: str | None) -> Runner:
     """Steps hold no collective, so recomputing one repeats none and the compiler never meets one."""
@@ -64,6 +71,7 @@ def runner(recompute: str, backend: str | None) -> Runner:
     compiled = torch.compile(run, backend=backend, dynamic=False)
 
     def run_compiled(step: Step, x: Tensor, slice: Slice, past: Past, whole: bool) -> tuple[Tensor, Past]:
+        step = step._replace(norm=_unbound(step.norm), update=_unbound(step.update))
         torch._dynamo.maybe_mark_dynamic(slice.offsets, 1)
         # One variant for each kind of step, size of slice and mode soon passes the default of 8.
         with torch._dynamo.config.patch(recompile_limit=128):
