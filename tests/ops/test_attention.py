@@ -64,6 +64,15 @@ def test_autocast_and_any_strides():
     assert_near(attention(q.mT.contiguous().mT, k, v, *layout), dense(q, k, v, [0, 9], 0), 1e-5)
 
 
+def test_the_gpu_kernels_get_aligned_operands_and_no_bound_of_one():
+    rows = torch.randn(4, 2, 33).bfloat16()
+    whole, shifted = torch.randn(4, 6, 8).bfloat16()[:, 2:4], rows[..., 1:9]
+    assert attention_cuda._aligned(whole) is whole
+    assert attention_cuda._aligned(shifted).stride() == (16, 8, 1)
+    slice = Packing.of(1, 9).cut([0, 8, 9], DEVICE, steady=True)[-1]
+    assert attention_cuda._flash_sizes(slice.offsets, slice.bounds)[2:] == (2, 9)
+
+
 @pytest.mark.parametrize(("documents", "start", "cudnn"), [([0, 8, 16], 0, True), ([0, 3, 16], 5, False)])
 def test_the_gpu_kernels_are_called_with_fitting_shapes(documents, start, cudnn):
     """torch's own shape functions stand in for the kernels."""

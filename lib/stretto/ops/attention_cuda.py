@@ -23,6 +23,12 @@ def is_fused(q: Tensor) -> bool:
     )
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """The kernels load 16 bytes at a time, and do not check that the addresses allow it."""
+    fits = x.stride(-1) == 1 and not any(n % 8 for n in (x.storage_offset(), *x.stride()[:-1]))
+    return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
 def _rows(x: Tensor, length: int) -> Tensor:
     return x.unflatten(0, (-1, length)).transpose(1, 2)
 
@@ -41,6 +47,12 @@ def _prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int,
     )
 
 
+def _flash_sizes(offsets: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor, int, int]:
+    # A bound of 1 selects a kernel for decoding, which takes each document, even an empty one, for one query.
+    longest_q, longest_k, _ = bounds.tolist()
+    return offsets[0], offsets[1], max(longest_q, 2), max(longest_k, 2)
+
+
 def _flash_window(window: int) -> dict[str, Any]:
     return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
 
@@ -50,27 +62,17 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not is_fused(q):
         return attention_tiles.forward(q, k, v, offsets, bounds, window, dropout)
-    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-    longest_q, longest_k, _ = bounds.tolist()
+    q, k, v = map(_aligned, (q, k, v))
+    length = bounds.tolist()[0]
     with torch.cuda.device(q.device):
         if _prefers_cudnn(q, k, v, bounds, window, dropout):
-            rows = (_rows(x, longest_q) for x in (q, k, v))
+            rows = (_rows(x, length) for x in (q, k, v))
             out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*rows, None, True, 0.0, True)
             lse = lse.transpose(0, 1).reshape(q.shape[1], -1).contiguous()
             return _tokens(out), lse, q.new_empty(2, dtype=torch.int64)
         # Flash attention aligns a causal mask bottom-right, as a slice that continues a document needs.
         out, lse, state, *_ = aten._flash_attention_forward(
-            q,
-            k,
-            v,
-            offsets[0],
-            offsets[1],
-            longest_q,
-            longest_k,
-            dropout,
-            True,
-            False,
-            **_flash_window(window),
+            q, k, v, *_flash_sizes(offsets, bounds), dropout, True, False, **_flash_window(window)
         )
     return out.contiguous(), lse, state.view(torch.int64)
 
@@ -90,18 +92,19 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not is_fused(q):
         return attention_tiles.backward(grad, q, k, v, out, lse, state, offsets, bounds, window, dropout)
-    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-    longest_q, longest_k, _ = bounds.tolist()
-    operands, unused = (grad.contiguous(), q, k, v, out), state.new_empty(())
+    q, k, v = map(_aligned, (q, k, v))
+    length = bounds.tolist()[0]
+    operands, unused = (_aligned(grad.contiguous()), q, k, v, out), state.new_empty(())
     with torch.cuda.device(q.device):
         if _prefers_cudnn(q, k, v, bounds, window, dropout):
-            rows = (_rows(x, longest_q) for x in operands)
-            lse = _rows(lse.T, longest_q).unsqueeze(-1).contiguous()
+            rows = (_rows(x, length) for x in operands)
+            # cuDNN is given the strides of size-1 dimensions too, which `contiguous` would leave as they are.
+            lse = _rows(lse.T, length).unsqueeze(-1).clone(memory_format=torch.contiguous_format)
             dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
-                *rows, lse, unused, unused, None, None, None, longest_q, longest_q, 0.0, True
+                *rows, lse, unused, unused, None, None, None, length, length, 0.0, True
             )
             return _tokens(dq), _tokens(dk), _tokens(dv)
-        sizes, random = (offsets[0], offsets[1], longest_q, longest_k), (state.view(torch.uint64), unused)
+        sizes, random = _flash_sizes(offsets, bounds), (state.view(torch.uint64), unused)
         dq, dk, dv = aten._flash_attention_backward(
             *operands, lse, *sizes, dropout, True, *random, **_flash_window(window)
         )

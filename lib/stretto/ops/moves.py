@@ -53,7 +53,8 @@ class _Move(torch.autograd.Function):
                 c10d.all_gather_into_tensor(x.contiguous(), group.size(), group.group_name)
             )
         if how is SPLIT:
-            return x.tensor_split(group.size())[group.rank()].clone()
+            # Sums inherit the shard's layout, and collectives take only contiguous tensors.
+            return x.tensor_split(group.size())[group.rank()].clone(memory_format=torch.contiguous_format)
         if how is FIRST and group.rank() > 0:
             return torch.zeros_like(x)
         return x.view_as(x)
