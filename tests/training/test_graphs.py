@@ -1,6 +1,7 @@
 """Graphed passes give the plain result. Without a GPU, a traced graph stands in for a CUDA graph."""
 
 import contextlib
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -9,10 +10,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from stretto.data import Batch
 from stretto.nn import GPTConfig
 from stretto.training import graphs
+from stretto.training.engines import build_engine
 from tests.nn.cases import batch, build
 from tests.ranks import DEVICE, assert_near
+from tests.training.engine_tools import OPTIM, awkward, make_model, mesh_of
 
 CONFIG = GPTConfig(23, 16, 2, 2, ffn_size=24, max_positions=40)
 
@@ -36,7 +40,7 @@ class Tape(TorchDispatchMode):
         for op, args, kwargs, old in self.calls:
             args, kwargs = tree_map(lambda x: new.get(id(x), x), (args, kwargs))
             pairs = zip(tree_leaves(old), tree_leaves(op(*args, **kwargs)), strict=True)
-            new |= {id(before): after for before, after in pairs if torch.is_tensor(before)}
+            new.update({id(before): after for before, after in pairs if torch.is_tensor(before)})
         return new[id(result)]
 
 
@@ -84,6 +88,46 @@ def test_a_graph_replays_on_new_tokens_documents_and_scales(ranks, tp, wire):
     assert count >= 2 and none == 0
     for ours, expected in zip(graphed, plain, strict=True):
         assert_near(ours, expected, 0.02 if DEVICE.type == "cuda" else 1e-12)
+
+
+@contextlib.contextmanager
+def stand_in_graphs():
+    """Yields the set of graphs that are alive."""
+    alive = weakref.WeakSet()
+
+    class Graph:
+        def __init__(self):
+            alive.add(self)
+
+        replay = pool = staticmethod(lambda: None)
+
+    with (
+        mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=lambda *_, **__: contextlib.nullcontext()),
+        mock.patch.object(graphs.Recorder, "has_room", lambda _: True),
+    ):
+        yield alive
+
+
+def test_a_replay_keeps_what_its_graph_reads():
+    operand = torch.ones(3)
+    watched = weakref.ref(operand)
+    with stand_in_graphs():
+        replay = graphs.Recorder().capture(operand.sum)
+    del operand
+    assert watched() is not None
+    del replay
+    assert watched() is None
+
+
+def test_a_released_engine_holds_no_graph():
+    """NCCL would wait for it for ever when the job ends."""
+    engine = build_engine(make_model(CONFIG), awkward, mesh_of(None, 1), OPTIM, graphs=True)
+    with stand_in_graphs() as alive:
+        for _ in range(graphs.WARM_UP + 1):
+            engine.accumulate(Batch(*batch(CONFIG), torch.tensor([0, 7, 14])), 1.0, last=True)
+        assert len(alive) == 1
+        engine.release()
+        assert not alive
 
 
 def test_passes_that_need_the_host_are_not_captured():

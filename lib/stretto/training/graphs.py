@@ -45,7 +45,7 @@ class Recorder:
             result = work()
         self.pool = graph.pool()
 
-        def replay() -> Tensor:
+        def replay(operands: Replay = work) -> Tensor:  # holding `work` keeps what the graph reads allocated
             graph.replay()
             return result
 
@@ -89,6 +89,12 @@ class GraphedPasses:
             return self._run(inputs)
         torch._foreach_copy_(list(self.graphs[key].inputs.tensors()), list(inputs.tensors()))
         return self.graphs[key].replay().clone()
+
+    def release(self) -> None:
+        """Drop the graphs. NCCL cannot shut a group down while a graph of its collectives exists."""
+        self.graphs.clear()
+        self.seen.clear()
+        self.recorder = Recorder()
 
     def _may_capture(self) -> bool:
         if self.graphs:

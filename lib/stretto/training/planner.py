@@ -39,10 +39,8 @@ class Plan:
     def describe(self) -> str:
         blocking, best = self.by_slices[1], self.by_slices[self.slices]
         wire = min(self.wire, 0.99 * blocking)
-        compute = blocking - wire
-        notes = [
-            f"communication takes {wire / compute:.2f}x the compute, {min((blocking - best) / wire, 1):.0%} of it hidden"
-        ]
+        compute, hidden = blocking - wire, min((blocking - best) / wire, 1)
+        notes = [f"communication takes {wire / compute:.2f}x the compute, {hidden:.0%} of it hidden"]
         if self.int8 is not None:
             notes.append(f"parallel.wire=int8 runs the blocks at {best / self.int8:.2f}x this speed")
         # Half the ranks take half the tokens, and a ring among n sends (n - 1) / n of them.
@@ -67,6 +65,8 @@ def measure(blueprint: Blueprint, layout: Layout, seq_len: int, mesh: Mesh, grap
     *times, wire = _time([*trials.values(), probe.exchanges], mesh)
     by_slices = dict(zip(counts, times, strict=True))
     int8 = _time([probe.passes(fewest_good(by_slices), "int8")], mesh)[0] if layout.wire == "exact" else None
+    if mesh.device.type == "cuda":  # the run's peak is reported, and decides whether graphs have room
+        torch.cuda.reset_peak_memory_stats()
     return Plan(by_slices, wire, int8, layout.tp)
 
 

@@ -52,6 +52,9 @@ class Engine(ABC):
     def publish(self) -> None:
         """Make the model's weights follow the masters, after these were overwritten."""
 
+    def release(self) -> None:  # noqa: B027
+        """Give up what would keep the process groups from shutting down. The engine stays usable."""
+
     def evaluate(self, batch: Batch) -> Tensor:
         """The summed loss, without dropout or gradients."""
         with self._evaluating():

@@ -73,6 +73,10 @@ class PlainEngine(Engine):
         for partition, weight in zip(self.partitions, self.weights, strict=True):
             weight.copy_(partition.master)
 
+    def release(self) -> None:
+        if self.graphs:
+            self.graphs.release()
+
     def _flatten(self, family: Family, fill: Fill) -> None:
         runs, end = [], 0
         for shard, writes in zip(family.shards, self._deal(family.shards), strict=True):
