@@ -45,6 +45,7 @@ def train(config: TrainConfig) -> bool:
         else:
             announce(f"Resuming after step {done}." if done else "Starting a new run.")
             done = run.advance(engine, checkpoints, done, info)
+            engine.release()
             announce(f"Saved step {done} in {config.run_dir}.")
     if done < config.train.steps:
         announce(f"Stopped on request. The same command resumes after step {done}.")
