@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from stretto.errors import StrettoError
 from stretto.ops import cross_entropy, softmax
@@ -81,10 +82,17 @@ def test_the_alignment_for_cuda_changes_nothing(ranks):
 
 
 def test_cuda_adds_half_precision_products_straight_into_fp32():
-    total, factor = torch.empty(64, 8, device="meta"), torch.empty(5, 64, device="meta", dtype=torch.bfloat16)
-    with mock.patch.object(torch.Tensor, "is_cuda", True), torch.profiler.profile() as profile:
-        cross_entropy._add_product(total, factor.T, factor[:, :8], overwrite=False)
-    assert "aten::addmm" in {event.name for event in profile.events()}
+    calls = []
+
+    class Record(TorchDispatchMode):  # torch 2.11 has this overload for CUDA alone, not for meta tensors
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            calls.append((op, args[0] is kwargs["out"], kwargs.get("beta", 1)))
+            return args[0]
+
+    total, a, b = torch.empty(64, 8), torch.empty(64, 5).bfloat16(), torch.empty(5, 8).bfloat16()
+    with mock.patch.object(torch.Tensor, "is_cuda", True), Record():
+        cross_entropy._add_product(total, a, b, overwrite=False)
+    assert calls == [(torch.ops.aten.addmm.dtype_out, True, 1)]
 
 
 def derivatives(loss, inputs, directions, order, group=None):
