@@ -2,6 +2,7 @@
 
 import functools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -95,6 +96,7 @@ def test_data_parallel_wrappers(ranks, name, options, wrap):
     ranks.run(4, check_own_loop, name, wrap, **options)
 
 
+@mock.patch("torch.nn.functional.linear", torch.nn.functional.linear)  # stage 3 replaces it for good
 def check_deepspeed(group, name, stage, persistence):
     import deepspeed
 
@@ -162,4 +164,5 @@ def check_no_recompilation(group, name, rows, recompute):
 
 def test_blocks_share_compiled_steps_and_documents_never_recompile(ranks):
     assert ranks.run(1, check_no_recompilation, "gpt2", 2, "cheap") == [2]  # attention and feed-forward
+    assert ranks.run(1, check_no_recompilation, "llama", 2, "none") == [2]
     assert ranks.run(2, check_no_recompilation, "gptj", 1, "full") == [2, 2]  # a first slice and a later one
