@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 import shlex
 from pathlib import Path
@@ -10,7 +11,7 @@ from stretto.cli.compose import Composer
 from stretto.cli.help import keys
 from stretto.errors import StrettoError
 from stretto.nn import GPTConfig
-from stretto.training.config import Architecture, TrainConfig
+from stretto.training.config import Architecture, EvaluateConfig, GenerateConfig, TrainConfig
 
 COMMANDS = [module.command for module in (train, export, evaluate, generate, prepare)]
 
@@ -34,7 +35,10 @@ def configs(line, command=train.command):
         ("model=huge", "no model/huge. Choose one of gpt2-124m"),
         ("model.args.width=3", r"\+model.args.width"),
         ("optim.lr=1,2", "optim.lr=1,2 cannot be read.*--multirun"),
-        ("data.train=(", r"data.train=\( cannot be read"),
+        ("data.train=[(]", r"data.train=\[\(\] cannot be read"),
+        ("data.train=a,b", "data.train=a,b cannot be read"),
+        ("model.pretrained=", "model.pretrained is empty"),
+        ("run_dir=", "run_dir is empty"),
         ("parallel.slices=few", "auto, or 1 or more"),
         ("parallel.zero=4", "one of auto, 0, 1, 2, 3"),
         ("lora.alpha=8", "needs lora.rank"),
@@ -52,13 +56,45 @@ def test_a_mistake_is_named_with_its_fix(line, message):
     [
         (export.command, "run_dir=a", "Give a value for out"),
         (generate.command, "run_dir=a", "Give a value for prompt"),
-        (generate.command, "prompt=12", "Quote it twice"),
+        (generate.command, "prompt=[12]", "Quote it twice"),
         (generate.command, "prompt=a top_p=0", "top_p=0.0 is not valid"),
     ],
 )
 def test_mistakes_in_the_other_commands(command, line, message):
     with pytest.raises(StrettoError, match=message):
         configs(line, command)
+
+
+TEXTS = [
+    "echo ${seed}",
+    "${HOME}",
+    "f(${",
+    r"a\${b}\\",
+    "{a: 1}",
+    "What's up?",
+    "2024_01",
+    "1.10",
+    "é=x",
+    "a\nb ",
+]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_prompts_and_paths_stay_as_typed(text, tmp_path):
+    quoted = "'" + re.sub(r"(\\+)$", r"\1\1", text) + "'"
+    for typed in (text, quoted):
+        assert Composer(GenerateConfig).load([f"prompt={typed}"]).prompts == [text]
+    config = Composer(TrainConfig).load([f"run_dir={quoted}", f'data.valid=["{quoted[1:-1]}",b]'])
+    assert (config.run_dir, config.data.valid) == (text, [text, "b"])
+    (tmp_path / "printed.yaml").write_text(Composer.to_yaml(config))
+    assert Composer(TrainConfig, "printed", str(tmp_path)).load([]) == config
+    (tmp_path / "run.json").write_text(json.dumps(dataclasses.asdict(config)))
+    assert Composer(EvaluateConfig).load([f"run_dir={tmp_path}"]).data == config.data
+
+
+def test_a_tilde_is_the_home_folder():
+    (config,) = configs("run_dir=~/a model.pretrained=~/b")
+    assert (config.run_dir, config.tokenizer) == (f"{Path.home()}/a", f"{Path.home()}/b")
 
 
 def test_a_launchers_local_rank_leaves_the_overrides_alone():
@@ -109,6 +145,7 @@ def test_help_and_manual_list_every_key(command, capsys):
     command(["--help"])
     page, manual = capsys.readouterr().out, Path("docs/configuration.md").read_text()
     for key in keys(command.schema):
+        assert key.explanation, f"{key.name} has no comment"
         assert (f"\n  {key.name}=" in page) == key.name.startswith(command.shown)
         assert re.search(rf"\b{re.escape(key.name)}=", manual), f"docs/configuration.md lacks {key.name}"
     assert re.search(r"model.pretrained=null +hub id or folder", page)

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,13 @@ from omegaconf.errors import (
 from yaml import YAMLError
 
 from stretto.cli.help import keys
+from stretto.cli.text import as_typed, escaped
 from stretto.data import DataConfig
 from stretto.errors import StrettoError
 from stretto.training.config import SETTINGS, EvaluateConfig, TrainConfig
 
 PACKAGED = "stretto.configs"
+FOLDERS = ("run_dir", "model.pretrained", "data.tokenizer")
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Composer:
     def load(self, overrides: Sequence[str]) -> Any:
         """The typed config. Two kinds of default depend on what was asked for, and take a second pass."""
         with self._explaining():
+            overrides = self._as_typed(overrides)
             config, preset = self._compose(self.schema(), overrides)
             chosen = any(override.startswith("model=") for override in overrides)
             if self.schema is TrainConfig and config.model.pretrained and preset == "tiny" and not chosen:
@@ -51,7 +54,7 @@ class Composer:
     def sweep(self, overrides: Sequence[str]) -> list[Any]:
         """A config for each combination of values. Runs that would share a folder each get one inside it."""
         with self._explaining():
-            parsed = OverridesParser.create().parse_overrides(list(overrides))
+            parsed = OverridesParser.create().parse_overrides(self._as_typed(overrides))
             swept = [
                 [f"{axis.get_key_element()}={value}" for value in axis.sweep_string_iterator()]
                 for axis in parsed
@@ -67,7 +70,11 @@ class Composer:
 
     @staticmethod
     def to_yaml(config: Any) -> str:
-        return OmegaConf.to_yaml(config)
+        return OmegaConf.to_yaml(escaped(asdict(config)))
+
+    def _as_typed(self, overrides: Sequence[str]) -> list[str]:
+        texts = tuple(f"{key.name}=" for key in keys(self.schema) if key.is_text)
+        return [as_typed(each) if each.lstrip("+").startswith(texts) else each for each in overrides]
 
     def _compose(self, defaults: Any, overrides: Sequence[str]) -> tuple[Any, str | None]:
         """The config, and the name of its model preset."""
@@ -84,6 +91,9 @@ class Composer:
         # Merged once more, as plain values, because `+key=1` slips past the schema.
         plain = OmegaConf.create(OmegaConf.to_container(own))
         merged: DictConfig = OmegaConf.merge(OmegaConf.structured(defaults), plain)  # type: ignore[assignment]
+        for key in FOLDERS:  # a shell expands ~ after few of them, and nothing does in a file
+            if (folder := OmegaConf.select(merged, key)) and folder.startswith("~/"):
+                OmegaConf.update(merged, key, escaped(str(Path(folder).expanduser())))
         return merged, composed.hydra.runtime.choices.get("model")
 
     @contextmanager
@@ -140,8 +150,6 @@ def _explain_key(error: OmegaConfBaseException, context: str, known: dict[str, A
 def _data_of(run_dir: str) -> DataConfig:
     """A run's data settings, so that it is evaluated as it was validated."""
     path = Path(run_dir, SETTINGS)
-    return (
-        DataConfig(**json.loads(path.read_bytes())["data"] | {"tokenizer": None})
-        if path.exists()
-        else DataConfig()
-    )
+    if not path.exists():
+        return DataConfig()
+    return DataConfig(**escaped(json.loads(path.read_bytes())["data"]) | {"tokenizer": None})

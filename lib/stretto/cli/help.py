@@ -9,6 +9,7 @@ from dataclasses import fields, is_dataclass
 from importlib import resources
 from typing import Any, NamedTuple
 
+from stretto.data import Texts
 from stretto.training.config import TrainConfig
 
 _FIELD = re.compile(
@@ -21,6 +22,7 @@ class Key(NamedTuple):
     name: str
     default: Any
     explanation: str
+    is_text: bool = False
 
 
 def keys(schema: Any, prefix: str = "") -> Iterator[Key]:
@@ -33,11 +35,12 @@ def keys(schema: Any, prefix: str = "") -> Iterator[Key]:
         key.name: key.default_factory() if callable(key.default_factory) else key.default
         for key in fields(schema)
     }
+    kinds = {key.name: key.type for key in fields(schema)}
     for name, default in sorted(defaults.items(), key=lambda item: is_dataclass(item[1])):
         if is_dataclass(default):
             yield from keys(type(default), f"{prefix}{name}.")
         else:
-            yield Key(prefix + name, default, comments[name])
+            yield Key(prefix + name, default, comments[name], kinds[name] in (str, str | None, Texts))
 
 
 def describe_keys(schema: type, shown: tuple[str, ...]) -> str:
@@ -48,7 +51,7 @@ def describe_keys(schema: type, shown: tuple[str, ...]) -> str:
         place = [key.name for key in listed].index("model.pretrained")
         listed.insert(place, Key("model", "tiny", f"a preset, which may also set optim.lr: {presets}"))
     lines, section = ["keys, with their defaults:"], ""
-    for name, default, explanation in listed:
+    for name, default, explanation, _ in listed:
         if not name.startswith(shown):
             continue
         previous, section = section, name.partition(".")[0] if "." in name or name == "model" else ""

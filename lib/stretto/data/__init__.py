@@ -1,6 +1,6 @@
 """From data files to micro-batches: read, tokenise once, pack into rows, deal the rows to replicas."""
 
-from stretto.data.config import DataConfig
+from stretto.data.config import DataConfig, Texts
 from stretto.data.loader import Batch, Loader, Step, validation_batches
 from stretto.data.preparation import prepare
 from stretto.data.rows import Rows
@@ -12,6 +12,7 @@ __all__ = [
     "Loader",
     "Rows",
     "Step",
+    "Texts",
     "Tokenizer",
     "load_tokenizer",
     "prepare",

@@ -2,17 +2,19 @@
 
 import io
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from stretto.errors import StrettoError
 
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
 
+Texts = Annotated[Any, "a text or a list of them"]  # OmegaConf has no unions that hold a list
+
 
 @dataclass
 class DataConfig:
-    train: Any = None  # file, folder, glob, hub data set or a list of them; null: the built-in text
-    valid: Any = None  # the same for validation; null: none, or the built-in text's held-out part
+    train: Texts = None  # file, folder, glob, hub data set or a list of them; null: the built-in text
+    valid: Texts = None  # the same for validation; null: none, or the built-in text's held-out part
     seq_len: int = 128  # tokens in one row of packed documents
     tokenizer: str | None = None  # hub id or folder; null: the pretrained model's, or else bytes
     cache_dir: str | None = None  # where tokenised data is kept; null: $STRETTO_CACHE or ~/.cache/stretto

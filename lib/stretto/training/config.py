@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from stretto.data import DataConfig
+from stretto.data import DataConfig, Texts
 from stretto.errors import StrettoError
 from stretto.training.optim import OptimConfig
 
@@ -122,7 +122,7 @@ class Steps(Passes):
 @dataclass
 class TensorParallel:
     tp: int = 1  # tensor-parallel size; the remaining factor of the world size is data parallel
-    slices: int | str = "auto"  # auto or a number; 1 turns overlap off
+    slices: int | str = "auto"  # a number (1 turns overlap off), or auto: training times a few counts
     wire: str = "exact"  # what tensor parallelism sends: exact, or int8 for half the bytes of bf16
     timeout: int = 600  # seconds after which a stuck collective ends the job
 
@@ -233,7 +233,7 @@ class EvaluateConfig(Job, Weights):
 
 @dataclass
 class GenerateConfig(Job, Weights):
-    prompt: Any = "???"  # a text, as prompt="'Hello, world'", or a list, as prompt="['One','Two']"
+    prompt: Texts = "???"  # a text, as prompt="'Hello, world'", or a list, as prompt="['One','Two']"
     chat: bool | None = None  # send the prompt as a user's turn; null does so if there is a chat template
     max_new_tokens: int = 128  # most tokens to add to each prompt
     temperature: float = 0.0  # 0 always takes the likeliest token

@@ -15,14 +15,14 @@ SCHEDULES = {
 
 @dataclass
 class OptimConfig:
-    lr: float = 3e-4  # the peak
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
-    eps: float = 1e-8
+    lr: float = 3e-4  # the peak learning rate
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])  # decay of AdamW's two averages
+    eps: float = 1e-8  # added to the denominator of AdamW's update
     weight_decay: float = 0.1  # on matrices, never on norms and biases
     clip: float = 1.0  # limit of the global gradient norm; 0 turns clipping off
-    warmup: int = 10  # steps
-    schedule: str = "cosine"
-    final_lr_fraction: float = 0.1
+    warmup: int = 10  # steps over which the rate rises to its peak
+    schedule: str = "cosine"  # how the rate falls after that: cosine, linear or constant
+    final_lr_fraction: float = 0.1  # the last step's rate over the peak, unless the schedule is constant
 
     def __post_init__(self) -> None:
         rules = {
