@@ -152,3 +152,20 @@ def test_completions(tmp_path, gpt2):
     ]
     with_bos = small_tokenizer()
     assert shown(rows_of(path, with_bos), with_bos)[1] == "<s>Say: ⟦yes</s>⟧"
+
+
+def test_an_answer_of_weight_zero_is_context_only(tmp_path):
+    record = chat("a", "wrong", "b", "right")
+    record["messages"][1]["weight"] = 0
+    [text] = trained(tmp_path, QWEN2, record)
+    assert "wrong" in text and text.count("⟦") == 1 and text.endswith("⟦right<|eot|>⟧")
+
+
+def test_conversations_that_would_take_too_long_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(StrettoError, match=r"line 1: .*at most 1,000 messages"):
+        trained(tmp_path, QWEN2, chat(*"a" * 1002))
+    monkeypatch.setattr("stretto.data.chat.MAX_RECORD", 1000)
+    record = chat(*["a", "b</think>c"] * 20)
+    assert trained(tmp_path, QWEN2, record)
+    with pytest.raises(StrettoError, match=r"line 1: .*rewrites earlier turns"):
+        trained(tmp_path, QWEN3, record)

@@ -164,3 +164,13 @@ def test_progress_adds_up_to_the_size_of_the_file(tmp_path):
 def test_a_bad_key_is_named(keys):
     with pytest.raises(StrettoError, match=f"data.{next(iter(keys))}="):
         DataConfig(**keys)
+
+
+@pytest.mark.parametrize("value", ["[" * 10**5 + "]" * 10**5, "1" * 5000], ids=["nested", "digits"])
+def test_json_beyond_pythons_limits_is_refused_with_its_place(tmp_path, value):
+    (tmp_path / "a.jsonl").write_text(f'{{"text": "a"}}\n{{"text": "a", "more": {value}}}\n')
+    with pytest.raises(StrettoError, match="line 2: a value is nested too deeply"):
+        texts(tmp_path / "a.jsonl")
+    (tmp_path / "a.csv").write_text(f"messages\n{value}\n")
+    with pytest.raises(StrettoError, match="line 2: the field 'messages' must be a JSON list"):
+        texts(tmp_path / "a.csv")

@@ -9,7 +9,7 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
-from stretto.data.records import Chat, Message
+from stretto.data.records import MAX_RECORD, Chat, Message
 from stretto.errors import StrettoError
 
 QUESTION = {"role": "user", "content": "question"}
@@ -55,7 +55,8 @@ class ChatTemplate:
         """One document as a rule; a further one wherever the template rewrites what came before."""
         documents: list[Marked] = []
         for index, message in enumerate(chat.messages):
-            if message["role"] != "assistant" or index == 0:  # nothing prompts an opening greeting
+            # Nothing prompts an opening greeting, and a weight of 0 marks an answer as context only.
+            if message["role"] != "assistant" or index == 0 or message.get("weight") == 0:
                 continue
             try:
                 prompt, answer = self._turn(chat.messages[:index], message, chat.tools)
@@ -63,6 +64,11 @@ class ChatTemplate:
                 raise StrettoError(f"{chat.place}, up to message {index + 1}: {error}") from None
             earlier = documents.pop().spans if documents and prompt.startswith(documents[-1].text) else []
             documents.append(Marked(prompt + answer, [*earlier, (len(prompt), len(prompt) + len(answer))]))
+            if sum(len(document.text) for document in documents) > 2 * MAX_RECORD:
+                raise StrettoError(
+                    f"{chat.place}: the chat template rewrites earlier turns, so each answer needs its own "
+                    f"copy of them, and these come to more than {2 * MAX_RECORD:,} characters. Split it."
+                )
         return documents
 
     def _turn(self, history: list[Message], message: Message, tools: list[Any] | None) -> tuple[str, str]:

@@ -122,15 +122,16 @@ def _lines(file: IO[str], path: Path, first: int = 1) -> Iterator[str]:
 
 def _text(file: IO[str], path: Path) -> Iterator[str]:
     """The file in blocks, without blank lines at its start or white space at its end."""
-    line, held, started = 1, "", False
+    line, started = 1, False
+    held: list[str] = []  # white space, which counts only if more text follows
     while block := file.read(BLOCK):
-        text = held + _check(block, path, line)
+        body = _check(block, path, line).rstrip()
         line += block.count("\n")
-        body = text.rstrip()
-        held = text[len(body) :]
         if body:
-            yield body if started else re.sub(r"\A\s*\n", "", body)
-            started = True
+            text = "".join([*held, body])
+            yield text if started else re.sub(r"\A\s*\n", "", text)
+            held, started = [], True
+        held.append(block[len(body) :])
 
 
 def _json(file: IO[str], path: Path) -> Table:
@@ -157,6 +158,11 @@ def _parse(text: str, path: Path, line: int) -> Any:
         raise StrettoError(
             f"{path}, line {line + error.lineno - 1}, column {error.colno}: invalid JSON ({error.msg}). "
             "The file must hold one whole record on each line, or one list of records."
+        ) from None
+    except (RecursionError, ValueError):  # Python's own limits
+        raise StrettoError(
+            f"{path}, from line {line}: a value is nested too deeply, or is a number with thousands of "
+            "digits. Remove it, or write it as a string."
         ) from None
 
 

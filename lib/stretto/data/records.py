@@ -9,6 +9,7 @@ from stretto.data.config import DataConfig
 from stretto.errors import StrettoError
 
 MAX_RECORD = 2**24  # characters
+MAX_MESSAGES = 1000  # the template is rendered up to each answer, which takes time by the square
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 Message = dict[str, Any]
@@ -98,6 +99,11 @@ def _build(kind: tuple[str, ...], names: tuple[str, ...], found: list[Any], tool
         return Text([_string(found[0], names[0], place)])
     if kind == ("messages",):
         messages = [_message(message, place) for message in _list(found[0], names[0], place)]
+        if len(messages) > MAX_MESSAGES:
+            raise StrettoError(
+                f"{place}: a conversation may hold at most {MAX_MESSAGES:,} messages, and this one has "
+                f"{len(messages):,}. Split it."
+            )
         if sum(len(message["content"]) for message in messages) > MAX_RECORD:
             raise too_large(place)
         return Chat(place, messages, _list(tools, "tools", place) if tools else None)
@@ -121,7 +127,7 @@ def _string(value: Any, name: str, place: str) -> str:
 def _list(value: Any, name: str, place: str) -> list[Any]:
     try:
         items = json.loads(value) if isinstance(value, str) else value  # a CSV cell holds a list as JSON
-    except ValueError:
+    except (RecursionError, ValueError):
         items = None
     if not isinstance(items, list):
         raise StrettoError(f"{place}: the field {name!r} must be a JSON list, not {value!r:.60}.")
