@@ -8,14 +8,14 @@ It takes the same command line as stretto.train, and acts on the keys below.
 from stretto.cli import Command
 from stretto.data import load_tokenizer, prepare
 from stretto.training.config import TrainConfig
-from stretto.training.progress import announce, is_first_rank
+from stretto.training.progress import announce
 
 
 def work(configs: list[TrainConfig]) -> None:
     for config in configs:
         tokenizer = load_tokenizer(config.tokenizer)
         for split in ("train", "valid"):
-            if rows := prepare(config.data, tokenizer, split, progress=is_first_rank()):
+            if rows := prepare(config.data, tokenizer, split):
                 announce(f"data.{split}: {rows.summary()}\n  in {rows.folder}")
 
 

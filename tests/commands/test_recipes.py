@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import peft
@@ -14,7 +15,7 @@ from benchmarks.runs import metrics
 from stretto import export, prepare
 from stretto.data import load_tokenizer
 from stretto.errors import StrettoError
-from tests.commands.jobs import run
+from tests.commands.jobs import QUIET, run
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
@@ -108,6 +109,21 @@ def test_lora(follow, base, tmp_path):
         peft.PeftModel.from_pretrained(load(base), tmp_path / "my-adapter"),
     ):
         assert after == pytest.approx(loss_in_transformers(model, base), 1e-4)
+
+
+def test_a_changed_base_stops_a_resume_and_an_adapter_but_not_a_merge(base, tmp_path):
+    folder, run_dir = shutil.copytree(base, tmp_path / "base"), f"run_dir={tmp_path}/run"
+    job = [f"model.pretrained={folder}", "lora.rank=2", "optim.lr=0", "train.global_batch=1", run_dir, *QUIET]
+    run(None, "train", *job, "train.steps=1")
+    assert "Resuming after step 1" in run(None, "train", *job, "train.steps=2")
+    changed = load(base)
+    changed.lm_head.weight.data[7, 3] += 1
+    changed.save_pretrained(folder)
+    assert "now has other weights" in run(None, "train", *job, "train.steps=3")
+    with pytest.raises(StrettoError, match="no longer has the weights"):
+        export.command([run_dir, f"out={tmp_path}/out", "adapter=true"])
+    export.command([run_dir, f"out={tmp_path}/out"])
+    assert torch.equal(load(tmp_path / "out").lm_head.weight, load(base).lm_head.weight)
 
 
 def test_pretrain(follow, tmp_path):

@@ -91,6 +91,44 @@ def test_a_second_live_job_is_refused_on_every_rank(job, tmp_path):
     assert "cannot be written" in job("file", refused=True)
 
 
+@pytest.mark.parametrize(
+    "name", ["metrics.jsonl", "run.json", "tokenizer/tokenizer.json", "base/config.json"]
+)
+def test_a_users_files_are_never_written_over(job, tmp_path, name):
+    path = tmp_path / "run" / name
+    path.parent.mkdir(parents=True)
+    path.write_text('{"step": 5}\n')
+    assert "A run would write over" in job("run", refused=True)
+    assert [file for file in tmp_path.glob("run/**/*") if file.is_file()] == [path]
+    path.rename(tmp_path / "run/mine.json")
+    job("run", "train.steps=1")
+    assert (tmp_path / "run/mine.json").read_text() == '{"step": 5}\n'
+
+
+def test_a_fresh_start_keeps_nothing_of_a_job_that_never_saved(job, finished, tmp_path):
+    folder = shutil.copytree(finished.folder / "run", tmp_path / "run")
+    shutil.rmtree(folder / "checkpoints")
+    (folder / "tokenizer/chat_template.jinja").write_text("another model's")
+    job("run", "train.steps=1")
+    assert len(job.metrics("run")) == 1 and not (folder / "tokenizer/chat_template.jinja").exists()
+
+
+def test_a_scrap_among_the_metrics_costs_no_other_line(job, finished, tmp_path):
+    path = shutil.copytree(finished.folder / "run", tmp_path / "run") / "metrics.jsonl"
+    before = path.read_bytes().replace(b'{"step": 3', b"\0" * 10)
+    path.write_bytes(before)
+    job("run", "train.steps=11")
+    assert json.loads(path.read_bytes().removeprefix(before))["step"] == 11
+
+
+def test_validation_data_that_is_also_trained_on_is_pointed_out(job, tmp_path):
+    (tmp_path / "all").mkdir()
+    files = [write_sums(tmp_path / f"all/{seed}.jsonl", 9, seed) for seed in (0, 1)]
+    common = ["train.steps=1", f"data.valid={files[1]}"]
+    assert "not held out" in job("both", *common, f"data.train={tmp_path}/all")
+    assert "not held out" not in job("apart", *common, f"data.train={files[0]}")
+
+
 def planned(group, fastest, *overrides):
     """Train, with a link on which `fastest` slices win."""
     plan = planner.Plan({1: 2.0, fastest: 1.0}, wire=1.0, int8=None, tp=2)

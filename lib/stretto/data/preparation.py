@@ -41,4 +41,4 @@ def prepare(
     rows = cache.ensure(
         tokens / f"rows-{config.seq_len}", lambda folder: write_rows(tokens, config.seq_len, folder)
     )
-    return Rows(rows, ignored_files)
+    return Rows(rows, {source.identity for source in sources}, ignored_files)

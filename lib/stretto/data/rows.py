@@ -1,6 +1,6 @@
 """Reads packed rows from the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,9 +24,12 @@ class Batch:
 class Rows:
     """A memory-mapped data set of equally long rows, each with at least one target."""
 
-    def __init__(self, folder: Path, ignored_files: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, folder: Path, sources: Set[str] = frozenset(), ignored_files: Sequence[Path] = ()
+    ) -> None:
         """`folder` is the cache entry of one row length, which lies in the entry of its tokens."""
         self.folder = folder
+        self.sources = sources  # the identities of the files that were read
         self._ignored_files = ignored_files
         self._source, self._meta = cache.describe(folder.parent), cache.describe(folder)
         self._tokens = np.asarray(np.memmap(folder.parent / "tokens.bin", TOKEN, "r"))

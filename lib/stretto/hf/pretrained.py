@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from stretto.data import DataConfig, cache
 from stretto.errors import StrettoError
 from stretto.hf import files
 from stretto.hf.config import read_config
@@ -47,6 +48,11 @@ class Pretrained:
         """Copy config.json and generation_config.json to where a later `export` will look for them."""
         files.copy_files(self.folder, (files.CONFIG, files.GENERATION_CONFIG), Path(folder))
 
+    def fingerprint(self, data: DataConfig) -> str:
+        """Changes with any weight. The hashes of large files are remembered in the cache of `data`."""
+        self._tensors  # noqa: B018 (a missing or unfit file is refused by name)
+        return cache.key([cache.file_digest(self.folder / name, data) for name in self._files])
+
     @torch.no_grad()
     def fill(self, shard: Shard, out: Tensor) -> None:
         """Write the shard's values into `out`, straight from the mapped files, touching no other values."""
@@ -67,7 +73,8 @@ class Pretrained:
     @cached_property
     def _tensors(self) -> dict[str, tuple[safe_open, str]]:
         """The file and key of each stored tensor, once all have been checked against the config."""
-        found = {self._usual_name(key): (file, key) for file in self._open() for key in file.keys()}  # noqa: SIM118
+        opened = map(self._open_file, self._files)
+        found = {self._usual_name(key): (file, key) for file in opened for key in file.keys()}  # noqa: SIM118
         found = {name: place for name, place in found.items() if not _BUFFER.search(name)}
         if self.config.tied:
             self._drop_tied_head(found)
@@ -82,7 +89,9 @@ class Pretrained:
                 self._refuse("has a weight of the wrong shape", [f"{key} is {shape}, not {expected[name]}"])
         return found
 
-    def _open(self) -> list[safe_open]:
+    @cached_property
+    def _files(self) -> list[str]:
+        """The names of the weight files, fetched if need be."""
         index = self.folder / files.WEIGHTS_INDEX
         names = [files.WEIGHTS]
         if index.exists() and not (self.folder / files.WEIGHTS).exists():
@@ -90,7 +99,7 @@ class Pretrained:
         if not all((self.folder / name).exists() for name in names):
             # A cached folder is named after its commit, so the weights are those of the config already read.
             files.fetch(self.path, names, revision=self.folder.name)
-        return [self._open_file(name) for name in names]
+        return names
 
     def _open_file(self, name: str) -> safe_open:
         if name == files.WEIGHTS and not (self.folder / name).exists():

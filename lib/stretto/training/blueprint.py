@@ -3,7 +3,6 @@
 import inspect
 import pkgutil
 from dataclasses import asdict, dataclass, field, fields, replace
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,11 +34,15 @@ class Blueprint:
             raise StrettoError("model._target_ and model.pretrained each name a model. Set only one.")
         if model.args and not model._target_:
             raise StrettoError("model.args are for your own class. Name it with model._target_.")
-        source = model.pretrained
-        if source and Path(source).is_dir():
-            source = str(Path(source).resolve())
+        base = Pretrained(model.pretrained) if model.pretrained else None
         factors = (lora.rank, lora.alpha or 2.0 * lora.rank) if lora.rank else None
-        blueprint = cls(_architecture(model, tokenizer), source, factors, model._target_, model.args)
+        blueprint = cls(
+            _architecture(model, base, tokenizer),
+            base.path if base else None,
+            factors,
+            model._target_,
+            model.args,
+        )
         blueprint.check_fits(tokenizer, config.data.seq_len)
         return blueprint
 
@@ -92,15 +95,15 @@ class Blueprint:
         return fill
 
 
-def _architecture(model: ModelConfig, tokenizer: Tokenizer) -> GPTConfig:
+def _architecture(model: ModelConfig, base: Pretrained | None, tokenizer: Tokenizer) -> GPTConfig:
     given = model.given()
-    if model.pretrained:
+    if base:
         if fixed := [name for name in given if name not in FREE_OF_WEIGHTS]:
             raise StrettoError(
                 f"model.pretrained brings its architecture, so model.{fixed[0]} cannot be set. "
                 "Remove that key, or the preset that sets it."
             )
-        return replace(Pretrained(model.pretrained).config, **given)
+        return replace(base.config, **given)
     if missing := [name for name in ("hidden_size", "layers", "heads") if name not in given]:
         raise StrettoError(f"model.{missing[0]} is not set. Set it, a model preset or model.pretrained.")
     return _gpt_config(**{"vocab_size": tokenizer.vocab_size, **given})

@@ -27,7 +27,7 @@ def evaluate(config: EvaluateConfig) -> float:
     mesh = build_mesh(config.device, config.parallel)
     trained = Trained.open(config, config.data.tokenizer)
     trained.blueprint.check_fits(trained.tokenizer, config.data.seq_len)
-    rows = prepare(config.data, trained.tokenizer, "valid", progress=mesh.rank == 0)
+    rows = prepare(config.data, trained.tokenizer, "valid")
     if rows is None:
         raise StrettoError("There is no data to evaluate on. Name some with data.valid=FILE.")
     model = trained.load(mesh, config.train, config.parallel)

@@ -1,6 +1,7 @@
 """Where each step's numbers go. Every sink forgets the steps that a resumed run is about to repeat."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
@@ -10,6 +11,7 @@ from typing import Protocol
 from stretto.errors import StrettoError
 from stretto.training.config import TrainConfig
 from stretto.training.progress import Progress
+from stretto.training.run_folder import CURVES, METRICS
 
 Record = dict[str, float]
 
@@ -23,12 +25,9 @@ class JsonLines:
     def __init__(self, path: Path, done: int) -> None:
         self.file = path.open("a+b", buffering=0)
         self.file.seek(0)
-        lines = self.file.read().splitlines(keepends=True)
-        self.file.truncate(sum(len(line) for line in lines if self._is_kept(line, done)))
-
-    @staticmethod
-    def _is_kept(line: bytes, done: int) -> bool:
-        return line.endswith(b"}\n") and json.loads(line)["step"] <= done  # a kill may cut the last line
+        # Cut after the last whole line to keep. A kill or a power cut may have left scraps anywhere.
+        lines = re.finditer(rb'\{"step": (\d+),[^{}\n]*\}\r?\n', self.file.read())
+        self.file.truncate(max((line.end() for line in lines if int(line[1]) <= done), default=0))
 
     def write(self, record: Record) -> None:
         self.file.write(json.dumps(record).encode() + b"\n")
@@ -79,8 +78,8 @@ def _open_sinks(config: TrainConfig, run_id: str, done: int) -> Iterator[Sink]:
     if config.log.wandb:
         yield WeightsAndBiases(config, run_id)
     if config.log.tensorboard:
-        yield TensorBoard(folder / "tensorboard", done)
-    yield JsonLines(folder / "metrics.jsonl", done)
+        yield TensorBoard(folder / CURVES, done)
+    yield JsonLines(folder / METRICS, done)
     yield Progress(done, config.train.steps, config.log.every)
 
 

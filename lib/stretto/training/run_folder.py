@@ -1,9 +1,10 @@
 """The folder of a run: who may write to it, and what a resumed job must have in common with it."""
 
 import json
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,20 @@ from stretto.training.world import on_first_rank
 TOKENIZER = "tokenizer"
 BASE = "base"  # the pretrained model's config files, which an export starts from
 PLAN = "plan.json"
+METRICS = "metrics.jsonl"
+CURVES = "tensorboard"
+LOCK = "lock"
 
 
 @contextmanager
 def locked(folder: Path, mesh: Mesh) -> Iterator[None]:
     """Be the only live job in `folder`. The system drops the lock when its process dies."""
-    lock = FileLock(folder / "lock", blocking=False)
+    lock = FileLock(folder / LOCK, blocking=False)
 
     def acquire() -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            _require_own(folder)
             lock.acquire()
         except Timeout:
             raise StrettoError(
@@ -49,6 +54,19 @@ def locked(folder: Path, mesh: Mesh) -> Iterator[None]:
         lock.release()
 
 
+def _require_own(folder: Path) -> None:
+    """Other files may lie beside a run's, but not under their names."""
+    with suppress(OSError, ValueError, TypeError):
+        if {"run_dir", "model", "parallel"} <= set(json.loads((folder / SETTINGS).read_bytes())):
+            return
+    for path in (folder / name for name in (SETTINGS, PLAN, METRICS, CURVES, TOKENIZER, BASE, LOCK)):
+        if any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size:
+            raise StrettoError(
+                f"A run would write over {path}, and {folder} has no {SETTINGS} to show that Stretto made "
+                "it. Move it away, or set another run_dir."
+            )
+
+
 def describe_run(config: TrainConfig, blueprint: Blueprint, rows: Rows) -> dict[str, Any]:
     """What a new run's checkpoints say about it. The step and `fixed` determine data order and dropout."""
     fixed = blueprint.keys() | {
@@ -62,6 +80,7 @@ def describe_run(config: TrainConfig, blueprint: Blueprint, rows: Rows) -> dict[
         "blueprint": asdict(blueprint),
         "fixed": fixed,
         "data": rows.fingerprint,
+        "base": Pretrained(blueprint.pretrained).fingerprint(config.data) if blueprint.pretrained else None,
     }
 
 
@@ -74,6 +93,8 @@ def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> 
     ]
     if not changes and saved["data"] != now["data"]:
         changes = ["data.train has other contents, or is read with another tokenizer or other fields"]
+    if not changes and saved.get("base") != now["base"]:
+        changes = [f"model.pretrained={now['fixed']['model.pretrained']} now has other weights"]
     if changes:
         raise StrettoError(
             f"{folder} holds a different run: {'; '.join(changes)}. "
@@ -81,8 +102,14 @@ def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> 
         )
 
 
-def store_companions(folder: Path, blueprint: Blueprint, tokenizer: Tokenizer) -> None:
-    """Make the folder enough by itself for export, evaluation and generation."""
+def start(config: TrainConfig, blueprint: Blueprint, tokenizer: Tokenizer) -> None:
+    """Make a new run's folder enough by itself for export, evaluation and generation."""
+    folder = Path(config.run_dir)
+    _write(folder / SETTINGS, asdict(config))  # first, because it marks the rest as Stretto's
+    for name in (TOKENIZER, BASE):  # a job that never saved may have left another model's
+        if blueprint.pretrained and Path(blueprint.pretrained).is_relative_to(folder.resolve() / name):
+            raise StrettoError(f"A run writes {folder / name}. Move model.pretrained out of that folder.")
+        shutil.rmtree(folder / name, ignore_errors=True)
     tokenizer.save(folder / TOKENIZER)
     if blueprint.pretrained:
         Pretrained(blueprint.pretrained).save_metadata(folder / BASE)

@@ -73,8 +73,8 @@ class Run:
         tokenizer = load_tokenizer(config.tokenizer)
         blueprint = Blueprint.of(config, tokenizer)
         census = Census.of(blueprint, layout.tp)
-        rows = prepare(config.data, tokenizer, "train", progress=mesh.rank == 0)
-        valid = prepare(config.data, tokenizer, "valid", progress=mesh.rank == 0)
+        rows = prepare(config.data, tokenizer, "train")
+        valid = prepare(config.data, tokenizer, "valid")
         assert rows is not None
         if len(set(gather(rows.fingerprint, mesh.control))) > 1:
             raise StrettoError(
@@ -87,9 +87,7 @@ class Run:
         folder, saved = Path(self.config.run_dir), checkpoints.latest()
         info = run_folder.describe_run(self.config, self.blueprint, self.rows)
         if saved is None:
-            on_first_rank(
-                self.mesh, lambda: run_folder.store_companions(folder, self.blueprint, self.tokenizer)
-            )
+            on_first_rank(self.mesh, lambda: run_folder.start(self.config, self.blueprint, self.tokenizer))
             return 0, info
         run_folder.check_same_run(folder, saved.info, info)
         return saved.step, {**info, "id": saved.info["id"]}
@@ -101,6 +99,8 @@ class Run:
         )
         slices, link = self._plan(resumed, graphs)
         data = {"data": self.rows.summary(), "validation": self.valid.summary() if self.valid else "none"}
+        if self.valid and (shared := self.rows.sources & self.valid.sources):
+            data["validation"] += f"\nnot held out: {len(shared)} of its files are also in data.train"
         data |= {"link": link} if link else {}
         announce(summary(config, layout, self.census, slices, device_memory(mesh.device), data))
         torch.manual_seed(config.train.seed)  # for a user's class, which draws its own initial values

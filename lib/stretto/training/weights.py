@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import nn
 
-from stretto.data import Tokenizer, load_tokenizer
+from stretto.data import DataConfig, Tokenizer, load_tokenizer
 from stretto.errors import StrettoError
 from stretto.hf import GPT, Pretrained, export
 from stretto.nn import materialize
@@ -63,6 +63,8 @@ def export_model(config: ExportConfig) -> None:
             f"This run trained {blueprint.target}, for which transformers has no class. "
             "Read its weights with stretto.training.checkpoint.read_weights."
         )
+    if config.adapter and isinstance(weights, Saved) and blueprint.lora and blueprint.pretrained:
+        _require_same_base(blueprint.pretrained, weights)
     read = weights.read if isinstance(weights, Saved) else GPT.from_pretrained(weights.path).get_parameter
     export(
         blueprint.architecture,
@@ -75,3 +77,13 @@ def export_model(config: ExportConfig) -> None:
         base=blueprint.pretrained,
         dtype=weight_dtype(config.precision),
     )
+
+
+def _require_same_base(base: str, saved: Saved) -> None:
+    """An adapter only names its base, and on other weights it would load and compute something else."""
+    data = DataConfig(cache_dir=saved.info["config"]["data"]["cache_dir"])
+    if Pretrained(base).fingerprint(data) != saved.info.get("base"):
+        raise StrettoError(
+            f"{base} no longer has the weights that this adapter was trained on. Put them back, or export "
+            "without adapter=true: the run has its own copy."
+        )
