@@ -98,10 +98,29 @@ def test_a_stuck_rank_ends_the_job_without_a_launchers_help(start, small, tmp_pa
 def test_the_deepspeed_launcher_with_a_late_rank_makes_one_folder(start, small, finished, tmp_path):
     launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--hostfile", tmp_path / "none"]
     launcher += ["--num_accelerators", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
-    run_dir = f"run_dir='{tmp_path}/${{now:%H-%M-%S}}'"
+    run_dir = f"run_dir={tmp_path}/${{now:%H-%M-%S}}"
     end_of(start(*launcher, "--module", "tests.commands.late", *small, run_dir, "parallel.tp=2"))
     (folder,) = tmp_path.iterdir()
     assert_same_curves(metrics(folder), finished.metrics("run"))
+
+
+FINALISING = """
+import atexit, os
+from stretto.train import command
+
+class Worker:  # stands for a Gloo thread that drops its tensor late
+    def __del__(self, abort=os.abort):
+        abort()
+
+worker = Worker()
+atexit.register(print, "tidied up")
+command.main()
+"""
+
+
+def test_a_rank_that_succeeded_cannot_abort_on_its_way_out(start):
+    rank = start(sys.executable, "-c", FINALISING, "--cfg", "job", WORLD_SIZE="2", PYTHONUNBUFFERED="")
+    assert end_of(rank).endswith("tidied up\n")
 
 
 SRUN = """#!/usr/bin/env bash

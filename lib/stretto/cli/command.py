@@ -1,13 +1,14 @@
 """What all commands do around their own work."""
 
 import argparse
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from stretto.cli.compose import Composer
 from stretto.cli.help import describe_keys
-from stretto.training.faults import abort
+from stretto.training.faults import abort, leave
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Command:
             self(None)
         except (Exception, KeyboardInterrupt) as error:
             abort(error)
+        if "WORLD_SIZE" in os.environ:
+            leave()
 
     def __call__(self, arguments: Sequence[str] | None) -> None:
         parser = self._parser()

@@ -1,5 +1,6 @@
 """How a job ends early: on request, after an error, or because another rank is gone."""
 
+import atexit
 import errno
 import json
 import os
@@ -63,6 +64,18 @@ def explain(error: BaseException) -> tuple[str, float]:
     if isinstance(error, torch.distributed.DistError) or "gloo/transport/" in str(error):
         return f"{heading} {LOST_CONTACT}\n({str(error).splitlines()[0]})", 1
     return f"{heading}\n{''.join(traceback.format_exception(error))}", 0
+
+
+def leave() -> NoReturn:
+    """End a rank that has succeeded, without finalising the interpreter.
+
+    Gloo's threads outlive `destroy_process_group` while anything refers to their group. One that lets go of
+    its last tensor during finalisation asks for the GIL, and that aborts the process.
+    """
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def abort(error: BaseException) -> NoReturn:
