@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from stretto import nn
 from tests.nn import dense
-from tests.nn.cases import assert_shares, batch, build, check_loss, gradients, trained
+from tests.nn.cases import assert_gradients, assert_shares, batch, build, check_loss, gradients, trained
 from tests.ranks import DEVICE
 
 CLIP = 0.3
@@ -94,6 +94,26 @@ def fsdp_by_sublayer_and_block(model):
 )
 def test_data_parallel_wrappers(ranks, name, options, wrap):
     ranks.run(4, check_own_loop, name, wrap, **options)
+
+
+def check_fsdp_habits(group):
+    """Load after sharding, then accumulate two micro-batches in a narrower type."""
+    model, weights = build(mesh(), "gptj", slices=2)
+    for module in (*model.decoder.blocks, model):
+        fully_shard(module, mesh=mesh()["dp"], mp_policy=MixedPrecisionPolicy(torch.float32, torch.float64))
+    weights = {name: (weight / 2).detach().requires_grad_() for name, weight in weights.items()}
+    with torch.no_grad():
+        model(*batch(model.config))  # leaves the root's parameters gathered
+    nn.load_full_state_dict(model, weights)
+    for step in range(2):
+        model.set_requires_gradient_sync(step == 1)
+        model(*batches(model.config, step)[mesh().get_local_rank("dp")]).backward()
+    losses = [dense.loss(*b, weights, model.config) for step in range(2) for b in batches(model.config, step)]
+    assert_gradients(model, gradients(sum(losses) / 2, weights), 1e-4)
+
+
+def test_fsdp_loads_accumulates_and_mixes_precision(ranks):
+    ranks.run(4, check_fsdp_habits)
 
 
 @mock.patch("torch.nn.functional.linear", torch.nn.functional.linear)  # stage 3 replaces it for good

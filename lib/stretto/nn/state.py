@@ -3,6 +3,7 @@
 import copy
 import zlib
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +72,13 @@ def _whole(x: Tensor) -> Tensor:
     return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
+def _keep_own_part(parameter: Any, whole: Tensor) -> None:
+    """Write into a parameter that FSDP2 has sharded."""
+    from torch.distributed.tensor import distribute_tensor  # slow to import, and FSDP2 has done so
+
+    parameter.copy_(distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None))
+
+
 def shards_by_name(model: nn.Module) -> dict[str, list[Shard]]:
     by_name: dict[str, list[Shard]] = {}
     for shard in shards(model):
@@ -91,15 +99,15 @@ def own_term(parts: list[Shard]) -> Tensor:
 @torch.no_grad()
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """The state dict of the same model in one process, on the host. Call it on every rank."""
-    group = group_of(model)
+    buffers, group = _buffers(model), group_of(model)
     state = {name: group.move(own_term(parts), SUM).cpu() for name, parts in shards_by_name(model).items()}
-    return {key: state[name] for key, name in _aliases(model).items()} | _buffers(model)
+    return {key: state[name] for key, name in _aliases(model).items()} | buffers
 
 
 @torch.no_grad()
 def load_full_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """Load this rank's share of a state dict from `full_state_dict`, made at any layout."""
-    parts, buffers = shards(model), _buffers(model)
+    buffers, parts = _buffers(model), shards(model)
     shapes = {shard.name: shard.shape for shard in parts} | {
         name: tuple(x.shape) for name, x in buffers.items()
     }
@@ -109,8 +117,11 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Tensor]) -> None:
             f"The state dict does not fit the model. Missing, extra or misshapen: {', '.join(wrong)}."
         )
     for shard in parts:
-        for span, piece in shard.pieces(shard.parameter):
+        local = _whole(shard.parameter)
+        for span, piece in shard.pieces(local):
             piece.copy_(torch.atleast_1d(state[shard.name]).narrow(shard.dim, span.start, len(span)))
+        if local is not shard.parameter:
+            _keep_own_part(shard.parameter, local)
     for name in buffers:
         model.get_buffer(name).copy_(state[name])
 
@@ -124,6 +135,7 @@ def _aliases(model: nn.Module) -> dict[str, str]:
 
 
 def _buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Call it before reading parameters: `state_dict` makes FSDP2 put away those it has gathered."""
     stored = model.state_dict().keys()
     return {
         name: x.to("cpu", copy=True)
