@@ -76,7 +76,7 @@ class Exchange:
         return self.link.start(dx, middle, self.dtype, f"{self.name}, backward")
 
     def _drop(self, x: Tensor, kept: Tensor | None) -> Tensor:
-        return x if kept is None else x * kept / (1 - self.dropout)
+        return x if kept is None else x * kept / (1 - self.dropout or 1)
 
 
 class Entry(Exchange):

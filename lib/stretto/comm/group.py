@@ -27,6 +27,10 @@ class Group:
             source = source.get_group("tp" if source.ndim > 1 else None)
         elif isinstance(source, Group):
             source = source.process_group
+        elif source == dist.GroupMember.NON_GROUP_MEMBER:
+            raise StrettoError(
+                "This rank is not a member of the group: pass each rank the group that it is in."
+            )
         self.process_group: dist.ProcessGroup | None = source
         self.rank: int = 0 if source is None else source.rank()
         self.size: int = 1 if source is None else source.size()

@@ -8,7 +8,8 @@ from stretto.errors import StrettoError
 
 _TOO_EARLY = (
     "Inside a block, RowParallelLinear returns one rank's term of a sum, which the block completes later. "
-    "It can be added to another such term or scaled by a number; move anything else before that layer."
+    "It can be added to another such term or scaled by what all ranks share (term * factor); "
+    "move anything else before that layer."
 )
 
 

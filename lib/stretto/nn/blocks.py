@@ -2,7 +2,7 @@
 
 import inspect
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,26 @@ from stretto.comm.links import Link
 from stretto.errors import StrettoError
 from stretto.nn.linear import ParallelLinear
 from stretto.nn.passes import forward_pass
-from stretto.nn.sharding import ShardedModule, group_of
+from stretto.nn.sharding import ShardedModule, group_of, is_foreign
 from stretto.nn.sublayers import rate
 from stretto.overlap import Context, Packing
 from stretto.overlap.schedule import Schedule, Tickets
 from stretto.overlap.slices import Offsets
 from stretto.overlap.steps import Step, run_plainly
+
+
+class _Traits(NamedTuple):
+    """What a block knows of a sublayer."""
+
+    takes_context: bool
+    parallel: bool
+    foreign: bool
+
+    @classmethod
+    def of(cls, sublayer: nn.Module) -> "_Traits":
+        modules = list(sublayer.modules())
+        parallel = any(isinstance(module, ParallelLinear) for module in modules)
+        return cls(len(_required(sublayer)) > 1, parallel, any(map(is_foreign, modules)))
 
 
 class DecoderBlockBase(nn.Module):
@@ -40,44 +54,62 @@ class DecoderBlockBase(nn.Module):
         self.attention_norm, self.attention = attention_norm, attention
         self.feed_forward_norm, self.feed_forward = feed_forward_norm, feed_forward
         self.dropout = nn.Dropout(dropout)
-        self.takes_context = [len(_required(sublayer)) > 1 for sublayer in (attention, feed_forward)]
         self.group = Group()
+        self.adopted: list[nn.Module] = []
         self.join(group_of(self))
 
     def join(self, group: Group) -> None:
-        """Adopt the layers within, so that they leave their collectives to the schedule."""
-        self.group = group
-        for module in self.modules():
+        """Enter `group`: ordinary parameters take its first rank's values."""
+        self.adopt(group)
+        for module in self.modules() if group.size > 1 else ():
+            if not isinstance(module, ShardedModule | nn.LayerNorm | nn.RMSNorm):
+                for parameter in module.parameters(recurse=False):
+                    if not parameter.is_meta:
+                        parameter.data.copy_(group.agree(parameter.data.cpu()))
+
+    def adopt(self, group: Group) -> None:
+        """Have the layers within leave their collectives to the schedule.
+
+        Every pass calls this, because a user may have swapped a module since the last.
+        """
+        _, *modules = self.modules()
+        if modules == self.adopted and group.process_group is self.group.process_group:
+            return
+        for module in modules:
             if isinstance(module, ShardedModule):
                 _adopt(module, group)
-            elif not isinstance(module, nn.LayerNorm | nn.RMSNorm):
-                for parameter in module.parameters(recurse=False):
-                    if group.size > 1 and not parameter.is_meta:
-                        parameter.data.copy_(group.agree(parameter.data.cpu()))
+        self.group, self.adopted = group, modules
+        self.traits = _Traits.of(self.attention), _Traits.of(self.feed_forward)
 
     def steps(self) -> list[Step]:
         raise NotImplementedError
 
     def attend(self, x: Tensor, context: Context) -> Partial:
-        return self._term(self.attention(x, context) if self.takes_context[0] else self.attention(x), x)
+        return self._term(self.attention, self.traits[0], x, context)
 
     def feed(self, x: Tensor, context: Context) -> Partial:
-        if self.takes_context[1]:
-            return self._term(self.feed_forward(x, context), x)
-        if context.wanted is None:
-            return self._term(self.feed_forward(x), x)
-        few = x[context.wanted]
-        y = self._term(self.feed_forward(few), few).term
+        if context.wanted is None or self.traits[1].takes_context:
+            return self._term(self.feed_forward, self.traits[1], x, context)
+        y = self._term(self.feed_forward, self.traits[1], x[context.wanted], context).term
         return Partial(y.new_zeros(x.shape).index_copy_(0, context.wanted, y))
 
-    def _term(self, y: Tensor | Partial, x: Tensor) -> Partial:
-        if not isinstance(y, Partial):  # a sublayer of ordinary modules: every rank computed it all
+    def _term(self, sublayer: nn.Module, traits: _Traits, x: Tensor, context: Context) -> Partial:
+        watched = traits.foreign and self.group.size > 1 and not torch.compiler.is_compiling()
+        first_node = torch.autograd._get_sequence_nr() if watched else 0
+        y = sublayer(x, context) if traits.takes_context else sublayer(x)
+        if isinstance(y, Tensor) and not traits.parallel:  # every rank computed it all
             y = Partial(y * 0 if self.group.rank else y)
-        if y.term.shape != x.shape:
+        if not isinstance(y, Partial):
             raise StrettoError(
-                f"A sublayer turned {list(x.shape)} into {list(y.term.shape)}. It must keep the shape, "
+                f"A sublayer returned a {type(y).__name__}. It must return one result, "
                 "and if it has a ColumnParallelLinear it must end with a RowParallelLinear."
             )
+        if y.term.shape != x.shape:
+            raise StrettoError(
+                f"A sublayer must keep its input's shape {list(x.shape)}, not {list(y.term.shape)}."
+            )
+        if watched:
+            _refuse_reentrant_checkpoints(y.term, first_node)
         return y
 
     @torch._disable_dynamo
@@ -88,6 +120,7 @@ class DecoderBlockBase(nn.Module):
         """
         if schedule is not None:
             return self._advance(x, schedule)
+        self.adopt(self.group)
         packing = packing_of(x, offsets)
         slices = packing.cut([0, packing.rows[-1]], x.device)
         link = Link(self.group, background=False)
@@ -152,6 +185,20 @@ def _required(sublayer: nn.Module) -> list[str]:
         for p in parameters
         if p.name == "context" or (p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD)
     ]
+
+
+def _refuse_reentrant_checkpoints(y: Tensor, first_node: int) -> None:
+    """They build their graph after the pass has ended, when nothing sums replicated gradients."""
+    pending: list[Any] = [y.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen or node._sequence_nr() < first_node:
+            continue
+        if node.name() == "CheckpointFunctionBackward":
+            raise StrettoError("A checkpoint within a sublayer needs use_reentrant=False.")
+        seen.add(node)
+        pending += [earlier for earlier, _ in node.next_functions]
 
 
 def _adopt(layer: ShardedModule, group: Group) -> None:

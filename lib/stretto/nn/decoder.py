@@ -57,6 +57,11 @@ class ContextDecoder(nn.Module):
             if block.group.process_group is not self.group.process_group:
                 block.join(self.group)
 
+    def adopt(self) -> None:
+        """Catch up with blocks and layers that were swapped in."""
+        for block in self.blocks:
+            block.adopt(self.group)
+
     def cuts(self, rows: Sequence[int]) -> list[int]:
         """Where to cut tokens whose rows start at the offsets `rows`."""
         return [0, rows[-1]]
@@ -92,6 +97,7 @@ class ContextDecoder(nn.Module):
         head: Head | None,
         backend: str | None,
     ) -> Any:
+        self.adopt()
         partial = isinstance(x, Partial)
         tensor = x.term if isinstance(x, Partial) else x
         slices = slices or self.cut(packing_of(tensor, offsets), tensor.device)

@@ -1,7 +1,7 @@
 """Generation: the prompts go through the overlapped decoder once, then tokens come from a cache."""
 
 import itertools
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,16 +14,21 @@ from stretto.nn.vocabulary import check_ids
 from stretto.overlap import Context, Packing, Slice
 from stretto.overlap.slices import Past
 
+_NOT_CACHED = (
+    "Generation caches one call of context.attend for each step of a block, and no other mixing of tokens: "
+    "call the model on the whole sequence for each new token instead."
+)
+
 
 class Cache:
     """Each layer's keys and values, `[2, prompts, kv heads, room, size]`, by position."""
 
     def __init__(self, lengths: list[int], most: int) -> None:
-        self.layers: dict[Hashable, Tensor] = {}
+        self.layers: dict[int, Tensor] = {}
         self.prompts, self.longest, self.ragged = len(lengths), max(lengths), len(set(lengths)) > 1
         self.most = most
 
-    def store(self, layer: Hashable, rows: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def store(self, layer: int, rows: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> Tensor:
         held = self.layers.get(layer)
         if held is None:
             held = v.new_zeros(2, self.prompts, k.shape[1], 0, k.shape[2])
@@ -40,27 +45,39 @@ class _CachedSlice(Slice):
     rows: Tensor  # the prompt of each token
     # While prompts are read: where in this slice one ends, and the steps after which only that matters.
     ends: Tensor | None = None
-    final: Collection[Hashable] = ()
+    final: range = range(0)
+    steps: int = 0  # how many have run. Their number names a layer, because one block may run twice
 
-    def context(self, layer: Hashable, past: Past) -> Context:
-        return _CachedContext(self, past, layer)
+    def context(self, past: Past) -> Context:
+        self.steps += 1
+        return _CachedContext(self, past, self.steps - 1)
 
 
 class _CachedContext(Context):
     slice: _CachedSlice
 
-    def __init__(self, slice: _CachedSlice, past: Past, layer: Hashable) -> None:
+    def __init__(self, slice: _CachedSlice, past: Past, layer: int) -> None:
         super().__init__(slice, past)
         self.layer, self.wanted = layer, slice.ends if layer in slice.final else None
+        self.attended = False
+
+    def extend(self, x: Tensor) -> Tensor:
+        raise StrettoError(_NOT_CACHED)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, dropout: float = 0.0
     ) -> Tensor:
+        if self.attended:
+            raise StrettoError(_NOT_CACHED)
+        self.attended = True
         held = self.slice.cache.store(self.layer, self.slice.rows, self.positions, k, v)
         if self.slice.ends is None:
             return self._from_cache(q, held, self.positions, window)
         if (ends := self.wanted) is None:
-            return super().attend(q, k, v, window, dropout)
+            plain = Context(self.slice, self.past)
+            found = plain.attend(q, k, v, window, dropout)
+            self.present = plain.present
+            return found
         found = self._from_cache(q[ends], held[:, self.slice.rows[ends]], self.positions[ends], window)
         return q.new_zeros(q.shape).index_copy_(0, ends, found)
 
@@ -123,6 +140,7 @@ class _Decoder:
     """Feeds the prompts, then one token for each."""
 
     def __init__(self, model: Any, lengths: list[int], most: int) -> None:
+        model.decoder.adopt()
         self.model, self.device, self.cache = model, model.device, Cache(lengths, most)
         self.dropouts = [m for m in model.modules() if isinstance(m, torch.nn.Dropout) and m.p and m.training]
         self.rows = torch.arange(len(lengths), device=self.device)
@@ -131,7 +149,10 @@ class _Decoder:
         slices = model.decoder.cut(Packing(offsets, offsets), self.device)
         sizes, owners = [len(slice) for slice in slices], self.rows.repeat_interleave(self.positions)
         last = owners != F.pad(owners[1:], (0, 1), value=-1)
-        final = [step.update for step in model.decoder.blocks[-1].steps()]
+        blocks = model.decoder.blocks
+        steps = [len(block.steps()) for block in blocks]
+        # A feed-forward that mixes tokens needs the attention's result for all of them.
+        final = range(0) if blocks[-1].traits[1].takes_context else range(sum(steps[:-1]), sum(steps))
         self.slices = [
             _CachedSlice(**vars(slice), cache=self.cache, rows=rows, ends=ends.nonzero()[:, 0], final=final)
             for slice, rows, ends in zip(slices, owners.split(sizes), last.split(sizes), strict=True)

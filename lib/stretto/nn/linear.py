@@ -20,7 +20,7 @@ from stretto.nn.replicated import summed_gradients
 from stretto.nn.sharding import Placement, ShardedModule
 from stretto.ops import fp8
 from stretto.ops.moves import JOIN, SHARE, SUM
-from stretto.overlap.deferred import DeferredWeight
+from stretto.overlap.deferred import DeferredWeight, can_defer
 
 
 class ParallelLinear(ShardedModule):
@@ -66,7 +66,7 @@ class ParallelLinear(ShardedModule):
         return getattr(self, name)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self.deferred and not torch.is_autocast_enabled(x.device.type):
+        if self.deferred and can_defer(x):
             y = self.deferred.linear(x, bias)
         else:
             weight = self._local("weight")

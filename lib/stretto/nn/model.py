@@ -98,16 +98,20 @@ class LanguageModel(nn.Module):
             dropout=config.embedding_dropout,
         )
         self.head = VocabParallelHead(config.hidden_size, config.vocab_size, config.head_bias, **ends)
-        if config.tied:
-            self.head.weight = self.embedding.weight
+        self._tie()
+        self.register_load_state_dict_post_hook(LanguageModel._tie)
         for module in self.decoder.modules():
             if isinstance(module, ParallelLinear):
                 module.fp8 = fp8
 
+    def _tie(self, *_: Any) -> None:
+        """Moves to or from the meta device, and loads that assign, make one new parameter per module."""
+        if self.config.tied:
+            self.head.weight = self.embedding.weight
+
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
-        if self.config.tied:  # a move to or from the meta device makes new parameters, one per module
-            self.head.weight = self.embedding.weight
+        self._tie()
         return self
 
     @property
@@ -191,7 +195,8 @@ class LanguageModel(nn.Module):
 
 def add_lora(model: nn.Module, rank: int, alpha: float) -> None:
     """Freeze `model`, and give each parallel linear layer in its blocks a trainable low-rank update."""
-    layers = [module for module in model.modules() if isinstance(module, ParallelLinear) and module.in_block]
+    blocks = nn.ModuleList(module for module in model.modules() if isinstance(module, DecoderBlockBase))
+    layers = [module for module in blocks.modules() if isinstance(module, ParallelLinear)]
     if not layers or rank < 1 or not alpha > 0 or any(layer.lora_scale for layer in layers):
         raise StrettoError(
             "LoRA needs a positive rank and alpha, and a model with Stretto's blocks and no LoRA yet."

@@ -34,11 +34,12 @@ def fused(module: Any) -> FusedNorm | None:
     """The module as an exchange's norm, unless it is of another kind or someone watches its calls."""
     if type(module) not in (LayerNorm, RMSNorm, nn.LayerNorm, nn.RMSNorm):
         return None
-    hooks = [
-        *module._forward_hooks.values(),
-        *module._forward_pre_hooks.values(),
-        *module._backward_hooks.values(),
-    ]
+    hooks = (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
     if hooks or module.weight is None or module.eps is None or len(module.normalized_shape) > 1:
         return None
     return FusedNorm(

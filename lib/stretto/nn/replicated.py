@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from stretto.comm import Group
 from stretto.comm.links import labelled
-from stretto.nn.sharding import ShardedModule
+from stretto.nn.sharding import is_foreign, placements_of
 from stretto.ops.moves import SUM
 
 Slot = tuple[nn.Module, str, tuple[int, int]]  # a parameter's module, its key and its holders
@@ -42,7 +42,7 @@ def summed_gradients(roots: Iterable[nn.Module], group: Group) -> Iterator[set[n
 def _collect(module: nn.Module, lender: nn.Module | None, scopes: dict[nn.Module | None, list[Slot]]) -> None:
     if hasattr(type(module), "unshard"):  # a unit of FSDP2
         lender = module
-    placements = module.placements if isinstance(module, ShardedModule) else {}
+    placements = placements_of(module)
     for key, parameter in module._parameters.items():
         holders = placements[key].holders if key in placements else (0, 1)
         if parameter is not None and holders:
@@ -50,6 +50,9 @@ def _collect(module: nn.Module, lender: nn.Module | None, scopes: dict[nn.Module
                 parameter, "ds_shape", parameter.shape
             )
             scopes.setdefault(lender if resident else module, []).append((module, key, holders))
+    if is_foreign(module):  # a tensor set from outside, such as an encoder's output, is replicated too
+        given = [(module, key, (0, 1)) for key, value in vars(module).items() if isinstance(value, Tensor)]
+        scopes.setdefault(None, []).extend(given)
     for child in module.children():
         _collect(child, lender, scopes)
 
@@ -71,16 +74,20 @@ def _aliased(slots: list[Slot], group: Group) -> Iterator[None]:
         if torch.is_grad_enabled() and getattr(module, key).requires_grad
     ]
     bucket = _Bucket(group)
+    originals = [getattr(module, key) for module, key, _ in slots]
     # Autograd runs later nodes first, so every deposit is made before the first withdrawal.
-    aliases = [_Withdraw.apply(getattr(module, key), bucket, i) for i, (module, key, _) in enumerate(slots)]
+    aliases = [_Withdraw.apply(x, bucket, i) for i, x in enumerate(originals)]
     for i, (module, key, holders) in enumerate(slots):
         # An attribute hides the parameter, and ZeRO-3 still finds the real one in `named_parameters()`.
-        vars(module)[key] = _Deposit.apply(aliases[i], bucket, i, holders)
+        vars(module)[key] = aliases[i] = _Deposit.apply(aliases[i], bucket, i, holders)
     try:
         yield
     finally:
-        for module, key, _ in slots:
-            del vars(module)[key]
+        for (module, key, _), original, alias in zip(slots, originals, aliases, strict=True):
+            if key in module._parameters:
+                del vars(module)[key]
+            elif vars(module).get(key) is alias:
+                vars(module)[key] = original
 
 
 class _Bucket:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stretto.comm import Group, GroupLike
+from stretto.errors import StrettoError
 
 # Random values are drawn for this many indices at a time, each lot from its own seed, so that a
 # rank can draw its share alone and any layout starts from the same weights.
@@ -76,6 +77,7 @@ class ShardedModule(nn.Module):
         super().__init__()
         self.group = Group(group)
         self.placements: dict[str, Placement] = {}
+        self.register_state_dict_post_hook(_record_share)
 
     def place(self, key: str, placement: Placement, **factory: Any) -> None:
         """Add the parameter `key`, with its starting values."""
@@ -105,7 +107,7 @@ class ShardedModule(nn.Module):
     def mark_sharded(self) -> None:
         """Set the flag by which DeepSpeed counts a parameter on this rank in its gradient norm."""
         for key, placement in self.placements.items():
-            if (parameter := self._parameters[key]) is not None:
+            if (parameter := self._parameters.get(key)) is not None:
                 parameter.tensor_model_parallel = placement.owner and placement.holders != (0, 1)  # type: ignore[attr-defined]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
@@ -113,9 +115,42 @@ class ShardedModule(nn.Module):
         self.mark_sharded()
         return self
 
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        mine = self.group.rank, self.group.size
+        # Equal shares have equal shapes, so torch itself would accept another rank's.
+        if (saved := metadata.get("share", mine)) != mine:
+            raise StrettoError(
+                f"This state dict is that of rank {saved[0]} of {saved[1]}, not {mine[0]} of {mine[1]}: "
+                "use full_state_dict and load_full_state_dict, or save one file for each rank."
+            )
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+        self.mark_sharded()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.mark_sharded()
+
+
+def _record_share(module: ShardedModule, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    metadata["share"] = module.group.rank, module.group.size
+
+
+def placements_of(module: nn.Module) -> dict[str, Placement]:
+    """The placements of a module's own parameters. One that has none is replicated."""
+    if not isinstance(module, ShardedModule):
+        return {}
+    if module.group.size > 1 and not module.placements.keys() <= module._parameters.keys():
+        raise StrettoError(
+            f"The weights of a {type(module).__name__} cannot be parametrized or pruned on several ranks, "
+            "because each holds only a share: remove the parametrization."
+        )
+    return module.placements
+
+
+def is_foreign(module: nn.Module) -> bool:
+    """Whether a module is not one that the built-in blocks are made of, so that it may do anything."""
+    kind = type(module)
+    return not (kind.__module__.startswith("stretto.") or kind in (nn.ModuleList, nn.Dropout))
 
 
 def group_of(model: nn.Module) -> Group:
@@ -131,7 +166,7 @@ def shards(model: nn.Module) -> list[Shard]:
     found: dict[int, Shard] = {}
     first = group_of(model).rank == 0
     for path, module in model.named_modules():
-        placements = module.placements if isinstance(module, ShardedModule) else {}
+        placements = placements_of(module)
         for key, parameter in module.named_parameters(recurse=False):
             shape = tuple(getattr(parameter, "ds_shape", parameter.shape))
             whole = Placement(key, shape, 0, (range(shape[0] if shape else 1),), first, (0, 1))

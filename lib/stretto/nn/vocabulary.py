@@ -115,6 +115,8 @@ class VocabParallelHead(ColumnParallelLinear):
         if not replicated:
             x = self.group.move(x, SHARE)
             if targets is not None:
+                if targets.shape not in (x.shape[:-1], (x.shape[:-1].numel(),)):
+                    raise StrettoError(f"targets must be {list(x.shape[:-1])}, not {list(targets.shape)}.")
                 check_ids(targets, self.out_features, "target", IGNORED)
         if targets is None:
             return self._gather(self._product(x, self.bias))

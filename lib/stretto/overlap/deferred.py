@@ -14,6 +14,12 @@ from torch import Tensor
 Factors = dict[int, list[tuple[Tensor, Tensor]]]
 
 
+def can_defer(x: Tensor) -> bool:
+    """Not under autocast, nor in a checkpoint, whose recomputation would save a plain product's tensors."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is None and not torch.is_autocast_enabled(x.device.type)
+
+
 class DeferredWeight:
     """Make it before a step: autograd then comes to the weight's gradient after all of that step."""
 

@@ -42,9 +42,11 @@ class Schedule:
 
     def advance(self, tickets: Tickets) -> Tickets:
         """Run the next step on every slice."""
-        if self.done == len(self.steps):
+        # A checkpoint calls its block again in backward; a reentrant one also cuts the tickets' edges.
+        if self.done == len(self.steps) or (tickets[0].requires_grad and not torch.is_grad_enabled()):
             raise StrettoError(
-                "A block cannot be run again on its own: use the decoder's recompute= instead."
+                "One block of a decoder cannot be checkpointed or run without gradients on its own: "
+                "use the decoder's recompute=, or freeze the block's weights."
             )
         following = []
         past: Past = ()

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -47,7 +47,7 @@ class Packing:
         integers = all(isinstance(offset, int | np.integer) for offset in given)
         if not integers or given[:1] != [0] or given[-1] != starts[-1] or given != sorted(given):
             raise StrettoError(
-                f"offsets must be integers that rise from 0 to {starts[-1]}, the number of tokens in the batch."
+                f"offsets must be integers that rise from 0 to {starts[-1]}, the batch's number of tokens."
             )
         return cls(starts, sorted({*given, *starts}))
 
@@ -97,7 +97,7 @@ class Slice:
     def __len__(self) -> int:
         return self.positions.shape[0]
 
-    def context(self, layer: Hashable, past: Past) -> "Context":
+    def context(self, past: Past) -> "Context":
         return Context(self, past)
 
 

@@ -30,7 +30,7 @@ Runner = Callable[[Step, Tensor, Slice, Past, bool], tuple[Tensor, Past]]
 
 def run_plainly(step: Step, x: Tensor, slice: Slice, past: Past, whole: bool) -> tuple[Tensor, Past]:
     """The update's term, or with `whole` (one rank) the new h; and what later slices need."""
-    context = slice.context(step.update, past)
+    context = slice.context(past)
     y = step.update(x if step.norm is None else step.norm(x), context).term
     if whole:
         y = x + (F.dropout(y, step.dropout) if step.dropout else y)
