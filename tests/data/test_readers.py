@@ -174,3 +174,8 @@ def test_json_beyond_pythons_limits_is_refused_with_its_place(tmp_path, value):
     (tmp_path / "a.csv").write_text(f"messages\n{value}\n")
     with pytest.raises(StrettoError, match="line 2: the field 'messages' must be a JSON list"):
         texts(tmp_path / "a.csv")
+
+
+def test_kinds_can_be_mixed_in_a_table(tmp_path):
+    (tmp_path / "a.csv").write_text("messages,prompt,completion,text\n,a,b,\n,,,plain\n")
+    assert texts(tmp_path / "a.csv") == ["ab", "plain"]

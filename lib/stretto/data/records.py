@@ -85,7 +85,8 @@ class Fields:
         values = {normal(name): value for name, value in row.items()}
         if len(values) < len(row):
             self.require(row, place)
-        for kind, names in self.kinds:
+        # CSV has no null, so in a table of several kinds a row leaves the other kinds' cells empty.
+        for kind, names in sorted(self.kinds, key=lambda kind: not any(map(values.get, kind[1]))):
             found = [values.get(name) for name in names]
             if None not in found:
                 return _build(kind, names, found, values.get("tools"), place)
