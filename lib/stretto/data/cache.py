@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from stretto.data.config import DataConfig
+from stretto.disk import sync
 from stretto.errors import StrettoError
 
 FORMAT = 1
@@ -70,9 +71,7 @@ def _publish(folder: Path, build: Callable[[Path], dict[str, Any]]) -> None:
         meta = build(partial)
         sizes = {file.name: file.stat().st_size for file in sorted(partial.iterdir())}
         (partial / "meta.json").write_text(json.dumps({"format": FORMAT, "sizes": sizes, **meta}, indent=2))
-        for path in partial.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+        sync(*partial.iterdir())
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -53,7 +53,7 @@ class Tokenizer(ABC):
     def has_chat_template(self) -> bool:
         return self.template is not None
 
-    @property
+    @cached_property
     def stop_ids(self) -> tuple[int, ...]:
         """The end token, and the token that ends an assistant's turn."""
         turn_end = self.template.turn_end if self.template else None

@@ -1,11 +1,11 @@
 """Making an output folder appear whole or not at all, without harm to files that Stretto did not write."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from stretto.disk import sync
 from stretto.errors import StrettoError
 
 _MANIFEST = ".stretto-export"  # lists an export's own files, which are all that a later one may replace
@@ -23,7 +23,7 @@ def publishing(out: Path) -> Iterator[Path]:
             new.mkdir()
             yield new
             (new / _MANIFEST).write_text("\n".join(sorted({_MANIFEST, *_contents(new)})))
-            _flush(new)
+            sync(*new.rglob("*"), new)
             _move_in(new, out)
     except OSError as error:
         raise StrettoError(
@@ -44,16 +44,6 @@ def _require_replaceable(out: Path) -> None:
             f"{out} holds files that no earlier export wrote, such as {others[0]}. "
             "Name a new or empty folder, or move them away."
         )
-
-
-def _flush(folder: Path) -> None:
-    """Without this, a power cut could leave the rename on disk but not the data."""
-    for path in (*folder.rglob("*"), folder):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _move_in(new: Path, out: Path) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from stretto.data import Rows, Tokenizer
+from stretto.disk import sync
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained
 from stretto.training.blueprint import Blueprint
@@ -134,4 +135,5 @@ def store_plan(config: TrainConfig, layout: Layout, slices: int) -> None:
 def _write(path: Path, content: dict[str, Any]) -> None:
     draft = path.with_suffix(".partial")
     draft.write_text(json.dumps(content, indent=2) + "\n")
+    sync(draft)
     draft.replace(path)

@@ -2,11 +2,12 @@
 
 import hashlib
 import itertools
-import os
 import re
 import shutil
 from collections.abc import Container
 from pathlib import Path
+
+from stretto.disk import sync
 
 MANIFEST = "manifest.json"
 SUMS = "SHA256SUMS"
@@ -42,13 +43,13 @@ def read_sums(folder: Path) -> dict[str, str]:
 
 def publish(folder: Path, manifest: str, sums: dict[str, str]) -> None:
     """Complete a draft and rename it, durably. A name that is taken, by a damaged one, gets a number."""
-    _write(folder / MANIFEST, manifest)
+    (folder / MANIFEST).write_text(manifest, "utf-8")
     sums = {**sums, MANIFEST: checksum(folder / MANIFEST)}
-    _write(folder / SUMS, "".join(f"{digest}  {name}\n" for name, digest in sums.items()))
-    _sync(folder)
+    (folder / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
+    sync(folder / MANIFEST, folder / SUMS, folder)
     names = (folder.stem if n == 1 else f"{folder.stem}-{n}" for n in itertools.count(1))
     folder.rename(next(path for path in map(folder.with_name, names) if not path.exists()))
-    _sync(folder.parent)
+    sync(folder.parent)
 
 
 def prune(root: Path, keep: int, damaged: Container[Path]) -> None:
@@ -57,16 +58,3 @@ def prune(root: Path, keep: int, damaged: Container[Path]) -> None:
     for path in whole[keep:]:
         path.rename(path.with_suffix(".partial"))  # so that a kill leaves no half under a good name
     clear_drafts(root)
-
-
-def _write(path: Path, text: str) -> None:
-    path.write_text(text, "utf-8")
-    _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
