@@ -25,6 +25,7 @@ from benchmarks.training import train
 from stretto.data import load_tokenizer
 from stretto.hf import GPT
 from stretto.nn import shards
+from stretto.training.faults import leave
 
 WIRES = ("exact", "int8")
 COLOURS = {"exact": "#0072B2", "int8": "#D55E00"}
@@ -180,3 +181,4 @@ def main(arguments: list[str]) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1:])
+    leave()

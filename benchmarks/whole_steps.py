@@ -17,6 +17,7 @@ from benchmarks.overlap.results import Timing
 from benchmarks.overlap.workload import Workload
 from benchmarks.tables import table
 from benchmarks.training import train
+from stretto.training.faults import leave
 
 # None of them is a shape of benchmarks.overlap.
 SHAPES = {
@@ -112,3 +113,4 @@ def main(arguments: list[str]) -> None:
 
 if __name__ == "__main__":
     main(sys.argv[1:])
+    leave()

@@ -9,7 +9,6 @@ import gc
 import importlib.metadata
 import os
 import sys
-import time
 
 import torch
 import torch.distributed as dist
@@ -23,6 +22,7 @@ from benchmarks.overlap import report
 from benchmarks.overlap.options import cases, parse
 from benchmarks.overlap.race import Race
 from benchmarks.overlap.results import Run
+from stretto.training.faults import leave
 
 
 def connect(kind: str, world: int) -> Link:
@@ -56,10 +56,10 @@ def main(arguments: list[str]) -> None:
         gc.collect()
     link.settle()
     dist.destroy_process_group()
-    time.sleep(0.2)  # Python aborts if it exits while a Gloo thread is still letting go of a tensor
     if first:
         report.publish(options.out)
 
 
 if __name__ == "__main__":
     main(sys.argv[1:])
+    leave()

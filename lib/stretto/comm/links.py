@@ -6,10 +6,9 @@ gather, and into extra results that stay on this rank.
 """
 
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -116,25 +115,17 @@ class Link:
         if not self.background:
             result = trip()
             return lambda: result
-        future: Future[tuple[Tensor, Any]] = Future()
         inference = torch.is_inference_mode_enabled()
 
-        def run() -> None:
-            try:
-                with torch.inference_mode(inference), torch.no_grad():
-                    future.set_result(trip())
-            except BaseException as error:
-                future.set_exception(error)
+        def run() -> tuple[Tensor, Any]:
+            with torch.inference_mode(inference), torch.no_grad():
+                return trip()
 
-        # A daemon, so that a rank that fails can exit while its peers are silent.
-        thread = threading.Thread(target=run, name="stretto-exchange", daemon=True)
-        thread.start()
+        return _workers.submit(run).result
 
-        def wait() -> tuple[Tensor, Any]:
-            thread.join()  # Python aborts if it exits while a daemon is still freeing tensors
-            return future.result()
 
-        return wait
+# A thread for each trip in flight. All ranks start trips in one order, so even a full pool moves on.
+_workers = ThreadPoolExecutor(16, "stretto-exchange")
 
 
 # Messages are matched by tag, so trips may finish in any order and beside any other collective.
