@@ -16,7 +16,6 @@ CPU = {
     "contenders": "stretto:1 stretto:2 stretto:4 stretto:2:custom stretto:2:int8 "
     "domino autotp dtensor dtensor:compiled megatron",
     "blocks": ["sequential", "j"],
-    "dtypes": ["fp32", "bf16"],
     "size": {"tokens": 1024, "layers": 4, "hidden": 768, "heads": 12},  # as wide as GPT-2
 }
 GPU = {
@@ -24,10 +23,9 @@ GPU = {
     "stretto:2:custom:compiled:graph stretto:2:int8:compiled:graph "
     "domino domino:graph autotp:graph dtensor dtensor:compiled:graph megatron:compiled:graph",
     "blocks": ["llama", "sequential", "j"],
-    "dtypes": ["bf16"],
     "size": {"tokens": 16384, "layers": 8, "hidden": 4096, "heads": 32},  # as wide as Llama 3 8B
 }
-RATIOS = {"fp32": [0.5, 1, 2], "bf16": [3]}
+RATIOS = [0.5, 1, 2, 3]
 # (block, batch, TP): rates in GB/s, from NVLink down to PCIe. The sequential rows are there for Domino.
 MODELLED_ROWS = {
     ("llama", 4, 8): [370, 50, 25],
@@ -62,10 +60,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--contenders", nargs="+", type=_contender, help=f"on CPUs: {CPU['contenders']}")
     add("--blocks", nargs="+", choices=BLOCKS)
     add("--batches", nargs="+", type=int, help="rows that the tokens are cut into (4 and 1)")
-    add("--dtypes", nargs="+", choices=DTYPES)
+    add("--dtypes", nargs="+", choices=DTYPES, default=["bf16"])
     add("--tp", nargs="+", type=int, help="modelled link only; elsewhere it is the number of ranks")
     speed = parser.add_mutually_exclusive_group().add_argument
-    speed("--ratios", nargs="+", type=float, help="wire time over compute time (0.5 1 2 in fp32, 3 in bf16)")
+    speed("--ratios", nargs="+", type=float, help="wire time over compute time (0.5 1 2 3)")
     speed("--rates", nargs="+", type=float, help="GB/s")
     for size, default in CPU["size"].items():
         add(f"--{size}", type=int, help=f"{default} on CPUs, {GPU['size'][size]} on GPUs")
@@ -96,15 +94,15 @@ def cases(options: argparse.Namespace) -> dict[Workload, list[Speed]]:
             itertools.product(options.blocks or defaults["blocks"], options.batches or [4, 1], tps)
         )
     return {
-        Workload(block, batch, dtype, tp, **size): _speeds(options, dtype, rates)
-        for dtype in options.dtypes or defaults["dtypes"]
+        Workload(block, batch, dtype, tp, **size): _speeds(options, rates)
+        for dtype in options.dtypes
         for (block, batch, tp), rates in rows.items()
     }
 
 
-def _speeds(options: argparse.Namespace, dtype: str, rates: list[int] | None) -> list[Speed]:
+def _speeds(options: argparse.Namespace, rates: list[int] | None) -> list[Speed]:
     if options.link == "real":
         return [Speed()]
     if options.rates or (rates and not options.ratios):
         return [Speed(rate=rate * 1e9) for rate in options.rates or rates]
-    return [Speed(ratio=ratio) for ratio in options.ratios or RATIOS[dtype]]
+    return [Speed(ratio=ratio) for ratio in options.ratios or RATIOS]

@@ -11,11 +11,11 @@ from tests.commands.jobs import assert_same_curves
     [({1: 2.0, 2: 1.2, 4: 1.1}, 4), ({1: 2.0, 2: 1.12, 4: 1.1}, 2), ({1: 1.0, 2: 1.3}, 1)],
 )
 def test_more_slices_must_win_clearly(seconds, slices):
-    assert Plan(seconds, wire=1.0, int8=None, tp=2).slices == slices
+    assert Plan(seconds, compute=1.0, int8=None, tp=2).slices == slices
 
 
 def test_the_report():
-    assert Plan({1: 4.0, 2: 3.2}, wire=3.0, int8=1.6, tp=4).describe().splitlines() == [
+    assert Plan({1: 4.0, 2: 3.2}, compute=1.0, int8=1.6, tp=4).describe().splitlines() == [
         "communication takes 3.00x the compute, 27% of it hidden",
         "parallel.wire=int8 runs the blocks at 2.00x this speed",
         "parallel.tp=2 at up to 3.20x, before its replicas' traffic",
@@ -27,3 +27,8 @@ def test_auto_measures_reports_and_changes_no_result(job, finished, tmp_path):
     assert "of it hidden" in printed and "parallel.wire=int8" in printed
     assert f"slices {json.loads((tmp_path / 'run/plan.json').read_text())['slices']}," in printed
     assert_same_curves(job.metrics("run"), finished.metrics("run"))
+
+
+def test_a_link_too_fast_to_measure():
+    report = Plan({1: 1.0, 2: 1.1}, compute=1.02, int8=None, tp=2).describe()
+    assert "0.00x the compute, 100% of it hidden" in report and "up to 1.00x" in report

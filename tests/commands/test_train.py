@@ -109,7 +109,7 @@ def test_data_without_targets_is_refused_on_every_rank(job, tmp_path):
         ("+model.args.scale=2", "Name it with model._target_"),
         ("model._target_=nowhere.Model", "cannot be imported"),
         ("model._target_=math.sqrt", "not a subclass of torch.nn.Module"),
-        (f"{OWN}Bigram train.recompute=full", "unexpected keyword argument 'recompute'"),
+        (f"{OWN}Bigram parallel.slices=auto train.recompute=full", "unexpected keyword argument 'recompute'"),
     ],
 )
 def test_impossible_jobs_are_refused(job, overrides, message):
@@ -118,6 +118,7 @@ def test_impossible_jobs_are_refused(job, overrides, message):
 
 def test_a_users_class_trains_resumes_and_evaluates(job, tmp_path):
     own = [f"{OWN}Bigram", "+model.args.scale=3.0", "optim.schedule=constant", "log.sample_tokens=5"]
+    own.append("parallel.slices=auto")  # the class takes no such argument
     job("one", *own, "train.steps=4")
     assert job.metrics("one")[0]["loss"] == pytest.approx(math.log(257))  # its head starts at zero
     job("four", *own, "train.steps=2", "parallel.tp=2", "parallel.zero=0", world=4)

@@ -108,7 +108,7 @@ class ContextDecoder(nn.Module):
             [self.blocks, self.dropout, *([norm] if norm else [])],
             [step for block in self.blocks for step in block.steps()],
             slices,
-            self._runner(slices, tensor.dtype, backend),
+            self.runner(slices, tensor.dtype, backend),
             Link(self.group, self.wire, background=len(slices) > 1),
             from_partial=partial,
             to_replicated=head is not None,
@@ -123,7 +123,8 @@ class ContextDecoder(nn.Module):
             y = torch.cat(list(schedule.leave(tickets))).view(tensor.shape)
         return y if self.norm is None else self.norm(y)
 
-    def _runner(self, slices: Sequence[Slice], dtype: torch.dtype, backend: str | None) -> Runner:
+    def runner(self, slices: Sequence[Slice], dtype: torch.dtype, backend: str | None) -> Runner:
+        """How to run a step on these slices."""
         if type(slices[0]) is not Slice:  # generation: shapes change on every call, and nothing is saved
             return run_plainly
         if backend or self.recompute != "none":  # neither may leave anything behind in a slice

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stretto.comm.links import Link
 from stretto.nn import Packing, ParallelContextDecoder, add_lora, build_block
+from stretto.overlap.schedule import Schedule
 from stretto.training.blueprint import Blueprint
 from stretto.training.graphs import Recorder, everywhere
 from stretto.training.layout import Layout
@@ -28,7 +28,7 @@ class Plan:
     """Seconds for a forward and backward pass of the sample blocks."""
 
     by_slices: dict[int, float]
-    wire: float  # their exchanges alone
+    compute: float  # with nothing exchanged
     int8: float | None  # the chosen plan on the int8 wire, if that is not the wire already
     tp: int
 
@@ -38,8 +38,8 @@ class Plan:
 
     def describe(self) -> str:
         blocking, best = self.by_slices[1], self.by_slices[self.slices]
-        wire = min(self.wire, 0.99 * blocking)
-        compute, hidden = blocking - wire, min((blocking - best) / wire, 1)
+        compute, wire = self.compute, max(blocking - self.compute, 0)
+        hidden = min((blocking - best) / wire, 1) if wire else 1
         notes = [f"communication takes {wire / compute:.2f}x the compute, {hidden:.0%} of it hidden"]
         if self.int8 is not None:
             notes.append(f"parallel.wire=int8 runs the blocks at {best / self.int8:.2f}x this speed")
@@ -62,12 +62,12 @@ def measure(blueprint: Blueprint, layout: Layout, seq_len: int, mesh: Mesh, grap
     # Rows that do not divide evenly leave one slice waiting for another.
     counts = [n for n in CANDIDATES if n <= 2 or rows % n == 0 or n % rows == 0]
     trials = {count: probe.passes(count, layout.wire) for count in counts}
-    *times, wire = _time([*trials.values(), probe.exchanges], mesh)
+    *times, compute = _time([*trials.values(), probe.compute_alone()], mesh)
     by_slices = dict(zip(counts, times, strict=True))
     int8 = _time([probe.passes(fewest_good(by_slices), "int8")], mesh)[0] if layout.wire == "exact" else None
     if mesh.device.type == "cuda":  # the run's peak is reported, and decides whether graphs have room
         torch.cuda.reset_peak_memory_stats()
-    return Plan(by_slices, wire, int8, layout.tp)
+    return Plan(by_slices, compute, int8, layout.tp)
 
 
 class _Probe:
@@ -82,30 +82,41 @@ class _Probe:
             add_lora(self.decoder, *blueprint.lora)
         self.packing = Packing.of(layout.micro_batch, seq_len)
         self.x = torch.randn(layout.micro_batch * seq_len, shape.hidden_size, **factory)
-        self.link = Link(self.decoder.group, layout.wire, background=False)
         self.mesh, self.recorder = mesh, Recorder() if graphs else None
 
     def passes(self, count: int, wire: str) -> Callable[[], Tensor]:
         self.decoder.slices = count
         slices = self.decoder.cut(self.packing, self.x.device)
 
-        def run() -> Tensor:
+        def forward(x: Tensor) -> Tensor:
             self.decoder.wire = wire
-            x = self.x.detach().requires_grad_()
-            self.decoder(x, slices=slices).backward(self.x)
+            return self.decoder(x, slices=slices)
+
+        return self._trial(forward)
+
+    def compute_alone(self) -> Callable[[], Tensor]:
+        """The schedule of a single rank, which takes this rank's term for the whole sum."""
+        slices = self.packing.cut([0, len(self.x)], self.x.device)
+        steps = [step for block in self.decoder.blocks for step in block.steps()]
+        run = self.decoder.runner(slices, self.x.dtype, None)
+
+        def forward(x: Tensor) -> Tensor:
+            schedule, tickets = Schedule(steps, slices, run), (x,)
+            for block in self.decoder.blocks:
+                tickets = block(tickets, schedule=schedule)
+            return tickets[0]
+
+        return self._trial(forward)
+
+    def _trial(self, forward: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
+        def run() -> Tensor:
+            forward(self.x.detach().requires_grad_()).backward(self.x)
             return self.x
 
         run()
         if self.recorder and everywhere(self.recorder.has_room(), self.mesh.tp_group, self.mesh.device):
             return self.recorder.capture(run)
         return run
-
-    @torch.no_grad()
-    def exchanges(self) -> None:
-        size = self.link.group.size
-        x = self.x.new_zeros(-(-len(self.x) // size) * size, self.x.shape[1])
-        for _ in range(2 * sum(len(block.steps()) for block in self.decoder.blocks)):
-            self.link.start(x, lambda shard: (shard, None), x.dtype, "probe")()
 
 
 def _time(trials: list[Callable[[], Any]], mesh: Mesh) -> list[float]:

@@ -43,7 +43,7 @@ def summary(
 
 
 def _size(count: float) -> str:
-    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:.0f} MiB"
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"
 
 
 def _model(census: Census) -> str:

@@ -133,7 +133,8 @@ class Run:
         config, layout, mesh = self.config, self.layout, self.mesh
         kept = on_first_rank(mesh, lambda: run_folder.stored_slices(config, layout) if resumed else None)
         slices, link = kept or choose_slices(config.parallel), None
-        if not kept and config.parallel.slices == "auto" and layout.tp > 1:
+        # The planner times built-in blocks, which say nothing about a user's class.
+        if not kept and config.parallel.slices == "auto" and layout.tp > 1 and not self.blueprint.target:
             plan = planner.measure(self.blueprint, layout, config.data.seq_len, mesh, graphs)
             slices, link = plan.slices, plan.describe()
         on_first_rank(mesh, lambda: run_folder.store_plan(config, layout, slices))

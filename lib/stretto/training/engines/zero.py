@@ -176,6 +176,7 @@ class ShardedOptimizerEngine(ZeroEngine):
             # With overlap, stage 1 forgets a parameter that the step's last micro-batch does not use.
             "overlap_comm": self.stage == 2 or isinstance(self.model, LanguageModel),
             "parameter_alignment": True,
+            "use_multi_rank_bucket_allreduce": False,  # a stretch goes to its owner alone: half the bytes
             "compute_grad_norm": self.offload,  # ours is the one that counts, but offload insists
         }
 
