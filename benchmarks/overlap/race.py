@@ -14,8 +14,9 @@ from benchmarks.overlap.contenders import CannotRun, Contender
 from benchmarks.overlap.results import Result, Timing
 from benchmarks.overlap.workload import Problem, Workload
 
-TOLERANCES = {"fp32": 1e-4, "bf16": 5e-2}
-INT8_TOLERANCE = 1e-1
+# fp32 is the strict check. torch's CPU LayerNorm, which the peers use, sums bf16 gradients in bf16.
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.25}
+INT8_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,7 @@ def test_options_select_cases(monkeypatch):
     monkeypatch.delenv("WORLD_SIZE", raising=False)
     chosen = cases(parse(["--link", "shaped", "--blocks", "j", "--batches", "1", "--tokens", "64"]))
     assert {str(workload): speeds for workload, speeds in chosen.items()} == {
-        "j, 1 x 64, fp32, TP 2": [Speed(ratio=0.5), Speed(ratio=1), Speed(ratio=2)],
-        "j, 1 x 64, bf16, TP 2": [Speed(ratio=3)],
+        "j, 1 x 64, bf16, TP 2": [Speed(ratio=ratio) for ratio in (0.5, 1, 2, 3)],
     }
 
 

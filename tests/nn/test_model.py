@@ -233,3 +233,18 @@ def test_rotary_angles_survive_a_cast_to_bf16():
 def test_bad_input_is_refused_by_name(call, message):
     with pytest.raises(StrettoError, match=message):
         call(build(None, "gpt2")[0])
+
+
+def repeated_id_gradient(group, sparse):
+    embedding = nn.VocabParallelEmbedding(
+        2, 1, group=group, sparse=sparse, dtype=torch.bfloat16, device=DEVICE
+    )
+    embedding(torch.zeros(4096, dtype=torch.long, device=DEVICE)).sum().backward()
+    grad = embedding.weight.grad.float()
+    return grad.to_dense().flatten().tolist()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_common_tokens_gradient_is_not_lost_in_bf16(ranks, sparse):
+    assert ranks.run(1, repeated_id_gradient, sparse) == [[4096, 0]]
+    assert ranks.run(2, repeated_id_gradient, sparse) == [[4096], [0]]

@@ -36,3 +36,11 @@ def test_opcheck(centered):
     assert set(torch.library.opcheck(norm_op, (*operands(torch.float32), 1e-5, centered)).values()) == {
         "SUCCESS"
     }
+
+
+@pytest.mark.parametrize("centered", [True, False])
+def test_parameter_gradients_over_many_bf16_tokens_lose_nothing(centered):
+    x = torch.tensor([1.0, -1.0], dtype=torch.bfloat16, device=DEVICE).repeat(4096, 16)
+    weight, bias = (torch.ones_like(x[0], requires_grad=True) for _ in range(2))
+    norm(x, weight, bias, 1e-9, centered).sum().backward()
+    assert weight.grad.tolist() == [4096, -4096] * 16 and bias.grad.tolist() == [4096] * 32

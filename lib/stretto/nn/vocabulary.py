@@ -77,12 +77,21 @@ class VocabParallelEmbedding(ShardedModule):
 
     def _term(self, ids: Tensor) -> Tensor:
         if self.group.size == 1:
-            return F.embedding(ids, self.weight, sparse=self.sparse)
+            return self._rows(ids)
         if not self.span:
             return self.weight.sum(0).expand(*ids.shape, -1)
         local = (ids - self.span.start).clamp(0, len(self.span) - 1)
         elsewhere = local + self.span.start != ids
-        return F.embedding(local, self.weight, sparse=self.sparse).masked_fill(elsewhere[..., None], 0)
+        return self._rows(local).masked_fill(elsewhere[..., None], 0)
+
+    def _rows(self, ids: Tensor) -> Tensor:
+        weight = self.weight
+        trains_narrow = weight.requires_grad and torch.is_grad_enabled() and weight.element_size() < 4
+        if not (trains_narrow and weight.is_cpu) or is_tracing():
+            return F.embedding(ids, weight, sparse=self.sparse)
+        # The CPU kernel adds a repeated id's gradients in the weight's type, where bf16 stalls at 256.
+        distinct, places = ids.unique(return_inverse=True)
+        return F.embedding(places, F.embedding(distinct, weight, sparse=self.sparse).float()).to(weight.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, tp={self.group.size}"

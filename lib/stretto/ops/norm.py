@@ -68,12 +68,14 @@ def backward(
     if x.is_cuda and not centered:
         grads = aten._fused_rms_norm_backward(grad, x, width, rstd, weight, list(needs[:2]))
         return *grads, grad.reshape(-1, *width).sum(0) if needs[2] else None
-    bias = None if bias is None else _for_kernel(bias, x)
+    bias, dtype = None if bias is None else _for_kernel(bias, x), x.dtype
+    # Given bf16, the CPU kernel would also add up the parameters' gradients in bf16.
+    x, grad = x.to(weight.dtype), grad.to(weight.dtype)
     dx, *rest = aten.native_layer_norm_backward(grad, x, width, mean, rstd, weight, bias, list(needs))
     if needs[0] and not centered:
         # LayerNorm's fused kernel serves RMSNorm once the term for the mean is put back.
-        dx += (rstd * (grad.to(weight.dtype) @ weight).unsqueeze(-1) / width[0]).to(dx.dtype)
-    return dx, *rest
+        dx += rstd * (grad @ weight).unsqueeze(-1) / width[0]
+    return dx.to(dtype) if needs[0] else None, *rest
 
 
 norm_op = torch.library.custom_op("stretto::norm", forward, mutates_args=())
