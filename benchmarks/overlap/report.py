@@ -101,9 +101,8 @@ def _draw(axes: Axes, results: list[Result], baseline: str) -> None:
     axes.axhline(1, color="0.6", linewidth=0.8, zorder=0)
     axes.set_xscale("log")
     axes.minorticks_off()
-    axes.set_xticks(
-        rates, [f"{_rate(r.rate)}\n({r.wire / r.compute.median:.1f})" for r in results], fontsize=8
-    )
+    ticks = [[*_rate(r.rate).split(), f"({r.wire / r.compute.median:.1f})"] for r in results]
+    axes.set_xticks(rates, ["\n".join(tick) for tick in ticks], fontsize=8)
     axes.set_title(results[0].label, fontsize=10)
     axes.margins(x=0.12)
     axes.grid(axis="y", color="0.92")

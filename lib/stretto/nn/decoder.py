@@ -97,7 +97,8 @@ class ContextDecoder(nn.Module):
         head: Head | None,
         backend: str | None,
     ) -> Any:
-        self.adopt()
+        if not _generating(slices):  # which adopts once, for all its tokens
+            self.adopt()
         partial = isinstance(x, Partial)
         tensor = x.term if isinstance(x, Partial) else x
         slices = slices or self.cut(packing_of(tensor, offsets), tensor.device)
@@ -125,7 +126,7 @@ class ContextDecoder(nn.Module):
 
     def runner(self, slices: Sequence[Slice], dtype: torch.dtype, backend: str | None) -> Runner:
         """How to run a step on these slices."""
-        if type(slices[0]) is not Slice:  # generation: shapes change on every call, and nothing is saved
+        if _generating(slices):  # shapes change on every call, and nothing is saved
             return run_plainly
         if backend or self.recompute != "none":  # neither may leave anything behind in a slice
             for rotary in {m.key: m for m in self.blocks.modules() if isinstance(m, Rotary)}.values():
@@ -158,6 +159,10 @@ class ParallelContextDecoder(ContextDecoder):
     def cuts(self, rows: Sequence[int]) -> list[int]:
         split = split_batch if len(rows) - 1 >= self.slices else split_seq
         return split(rows, self.slices, self.horizon)
+
+
+def _generating(slices: Sequence[Slice] | None) -> bool:
+    return slices is not None and type(slices[0]) is not Slice
 
 
 def _horizon(blocks: nn.Module) -> float:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -90,7 +91,8 @@ class FeedForward(nn.Module):
         if not self.gated:
             return self.down(self._activate(self.up(x)))
         gate, up = self.up(x).chunk(2, -1)
-        return self.down(self._activate(gate) * up)
+        gate = self._activate(gate)
+        return self.down(gate * up if torch.is_grad_enabled() else gate.mul_(up))
 
     def _activate(self, x: Tensor) -> Tensor:
         return (
