@@ -52,12 +52,12 @@ class Result:
         return self._fastest([name for name in self.timings if name.split(":")[0] in libraries])
 
     def ours(self, int8: bool) -> str | None:
-        """The contender that stands for Stretto: `auto` if it ran, else the best number of slices."""
+        """The contender that stands for Stretto: its best number of slices."""
         options = {name: name.split(":") for name in self.timings}
         names = [
             n for n, o in options.items() if o[0] == "stretto" and "custom" not in o and ("int8" in o) == int8
         ]
-        return self._fastest([name for name in names if "auto" in options[name]] or names)
+        return self._fastest(names)
 
     def _fastest(self, names: list[str]) -> str | None:
         return min(names, key=lambda name: self.timings[name].median, default=None)
