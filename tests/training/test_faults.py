@@ -55,3 +55,7 @@ def test_each_rank_needs_a_gpu_of_its_own():
             choose("auto", 1, rank, 2)
     with pytest.raises(StrettoError, match="sees no GPU"):
         choose("cuda", 0, 0, 1)
+
+
+def test_a_connection_closed_by_another_threads_timeout_is_lost_contact():
+    assert "Lost contact" in explain(RuntimeError("Application timeout caused pair closure"))[0]

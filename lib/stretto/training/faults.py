@@ -60,8 +60,10 @@ def explain(error: BaseException) -> tuple[str, float]:
         return f"{heading} {OUT_OF_MEMORY}\n({error})", 0
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"{heading} {error}. Free some space, and run the same command again.", 0
-    # Gloo raises plain RuntimeErrors, which start with the path of its source file.
-    if isinstance(error, torch.distributed.DistError) or "gloo/transport/" in str(error):
+    # Gloo raises plain RuntimeErrors. They start with the path of its source file, except on the
+    # other waiters of a connection that one waiter's timeout has closed.
+    from_gloo = "gloo/transport/" in str(error) or "timeout caused pair closure" in str(error)
+    if isinstance(error, torch.distributed.DistError) or from_gloo:
         return f"{heading} {LOST_CONTACT}\n({str(error).splitlines()[0]})", 1
     return f"{heading}\n{''.join(traceback.format_exception(error))}", 0
 
