@@ -10,7 +10,7 @@ torch.set_num_threads(1)
 def ranks():
     pool = Pool()
     yield pool
-    pool.stop()
+    pool.stop(grace=15)
 
 
 @pytest.fixture(scope="session", autouse=True)

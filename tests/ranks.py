@@ -61,8 +61,12 @@ class Pool:
             self.processes.append(process)
             self.pipes.append(ours)
 
-    def stop(self):
+    def stop(self, grace=0):
+        for pipe in self.pipes:
+            pipe.close()  # an idle rank then ends by itself, and saves its coverage
+        end = time.monotonic() + grace
         for process in self.processes:
+            process.join(max(0, end - time.monotonic()))
             process.kill()
             process.join()
         self.processes, self.pipes = [], []
