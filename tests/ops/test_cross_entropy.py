@@ -144,7 +144,7 @@ def order_of_work(group):
         return lambda *arguments: events.append(name) or function(*arguments)
 
     collectives = mock.Mock(
-        all_gather_into_tensor=logged("start", c10d.all_gather_into_tensor),
+        all_reduce=logged("start", c10d.all_reduce),
         wait_tensor=logged("wait", c10d.wait_tensor),
     )
     with (

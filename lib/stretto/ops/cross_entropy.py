@@ -150,13 +150,24 @@ def _chunks(
         logits[:, words:].fill_(-math.inf)
         found = softmax.statistics(logits, columns[rows])
         if group:
-            ranks = _resolve_process_group(group).size()  # type: ignore[arg-type]
-            found = _c10d.all_gather_into_tensor(found[None], ranks, group)
+            found = _start_gathering(found, group)
         started.append((rows, logits, found))
         while len(started) >= (1 if start == starts[-1] else len(buffers)):
             rows, logits, found = started.popleft()
             # Only one rank has the target's logit, so log-sum-exp merges that too.
             yield rows, logits, _c10d.wait_tensor(found).logsumexp(0) if group else found
+
+
+def _start_gathering(x: Tensor, name: str) -> Tensor:
+    """Every rank's `x`, stacked, as a sum with zeros.
+
+    Two functional all-gathers in flight can corrupt the heap: Gloo's threads each store the finished
+    collective's name without a lock, and only a name as short as an all-reduce's needs no allocation.
+    """
+    group = _resolve_process_group(name)  # type: ignore[arg-type]
+    stacked = x.new_zeros(group.size(), *x.shape)
+    stacked[group.rank()] = x
+    return _c10d.all_reduce(stacked, "sum", name)
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool) -> None:
