@@ -176,7 +176,9 @@ class ShardedOptimizerEngine(ZeroEngine):
             # With overlap, stage 1 forgets a parameter that the step's last micro-batch does not use.
             "overlap_comm": self.stage == 2 or isinstance(self.model, LanguageModel),
             "parameter_alignment": True,
-            "use_multi_rank_bucket_allreduce": False,  # a stretch goes to its owner alone: half the bytes
+            # Sending a stretch to its owner alone halves the bytes. But replicas of a user's class that
+            # used different parameters would then wait for each other, and never reach the refusal.
+            "use_multi_rank_bucket_allreduce": not isinstance(self.model, LanguageModel),
             "compute_grad_norm": self.offload,  # ours is the one that counts, but offload insists
         }
 
