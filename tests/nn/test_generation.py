@@ -1,11 +1,13 @@
 import collections
+from unittest import mock
 
 import pytest
 import torch
 
 from stretto import StrettoError
+from stretto.nn import generation
 from tests.nn import dense
-from tests.nn.cases import CONFIGS, build
+from tests.nn.cases import CONFIGS, batch, build
 from tests.nn.test_model import DROPPING
 
 
@@ -30,6 +32,31 @@ def check_greedy(group, config):
 )
 def test_the_cache_gives_the_dense_models_tokens(ranks, config, tp):
     ranks.run(tp, check_greedy, config)
+
+
+def check_compiled_prompts(group, name):
+    """Returns the number of compiled graphs."""
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    model, weights = build(group, name, compiled="aot_eager")
+
+    def check(*lengths):
+        prompts = [batch(model.config, 1, length, seed=length)[0][0].tolist() for length in lengths]
+        made = zip(*model.generate(prompts, max_new_tokens=3), strict=True)
+        assert [list(row) for row in made] == [greedy(weights, model.config, prompt, 3) for prompt in prompts]
+
+    with mock.patch.object(generation, "LONG", 5):
+        check(19)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for lengths in ((24,), (3,), (37,), *([(7, 2, 12)] if group is None else [])):
+                check(*lengths)
+    assert not torch._dynamo.utils.counters["graph_break"]
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def test_a_compiled_model_reads_long_prompts_of_any_length_with_the_same_code(ranks):
+    assert ranks.run(1, check_compiled_prompts, "llama") == [2]  # attention and feed-forward
+    assert ranks.run(2, check_compiled_prompts, "gptj") == [2, 2]  # a first slice and a later one
 
 
 def test_the_cache_grows():

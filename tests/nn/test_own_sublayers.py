@@ -117,3 +117,14 @@ def forget_a_group(group):
 
 def test_a_forgotten_group_is_refused(ranks):
     ranks.run(2, forget_a_group)
+
+
+class Fickle(Shift):
+    def forward(self, x, context):
+        return super().forward(x, context) if context.positions[0] else self.down(self.up(x))
+
+
+def test_a_sublayer_that_mixes_only_later_slices_is_refused():
+    block = nn.DecoderBlock(Fickle(None), feed_forward(None, True), nn.RMSNorm(10), nn.RMSNorm(10))
+    with pytest.raises(StrettoError, match="same calls of its context"):
+        nn.ParallelContextDecoder([block], slices=2)(torch.randn(1, 8, 10))

@@ -5,7 +5,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from stretto.errors import StrettoError
 from stretto.ops import cross_entropy, softmax
@@ -15,7 +14,7 @@ from tests.ranks import DEVICE, assert_near
 
 
 def chunks_of(rows):
-    return mock.patch.multiple(cross_entropy, CPU_ROWS=rows, CUDA_ROWS=rows, _CPU_WORDS=4)
+    return mock.patch.multiple(cross_entropy, CPU_ROWS=rows, CUDA_ROWS=rows)
 
 
 def problem(n=11, words=13, dtype=torch.float64, seed=0):
@@ -79,20 +78,6 @@ def as_on_cuda(group, sizes):
 
 def test_the_alignment_for_cuda_changes_nothing(ranks):
     ranks.run(3, as_on_cuda, (5, 64, 0))  # the first rank's padding covers ids of the second
-
-
-def test_cuda_adds_half_precision_products_straight_into_fp32():
-    calls = []
-
-    class Record(TorchDispatchMode):  # torch 2.11 has this overload for CUDA alone, not for meta tensors
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            calls.append((op, args[0] is kwargs["out"], kwargs.get("beta", 1)))
-            return args[0]
-
-    total, a, b = torch.empty(64, 8), torch.empty(64, 5).bfloat16(), torch.empty(5, 8).bfloat16()
-    with mock.patch.object(torch.Tensor, "is_cuda", True), Record():
-        cross_entropy._add_product(total, a, b, overwrite=False)
-    assert calls == [(torch.ops.aten.addmm.dtype_out, True, 1)]
 
 
 def derivatives(loss, inputs, directions, order, group=None):

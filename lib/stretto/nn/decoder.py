@@ -19,7 +19,7 @@ from stretto.nn.sharding import group_of
 from stretto.nn.sublayers import rate
 from stretto.overlap import Packing, Slice, split_batch, split_seq
 from stretto.overlap.slices import Offsets
-from stretto.overlap.steps import RECOMPUTE, Runner, run_plainly, runner
+from stretto.overlap.steps import RECOMPUTE, Runner, runner
 
 Head = Callable[[int, Tensor], Tensor]
 
@@ -57,6 +57,10 @@ class ContextDecoder(nn.Module):
             if block.group.process_group is not self.group.process_group:
                 block.join(self.group)
 
+    @property
+    def backend(self) -> str | None:
+        return "inductor" if self.compiled is True else self.compiled or None
+
     def adopt(self) -> None:
         """Catch up with blocks and layers that were swapped in."""
         for block in self.blocks:
@@ -76,6 +80,7 @@ class ContextDecoder(nn.Module):
         *,
         slices: Sequence[Slice] | None = None,
         head: Head | None = None,
+        run: Runner | None = None,
     ) -> Any:
         """`x [batch, seq, hidden]` or `[tokens, hidden]`, to the same shape.
 
@@ -83,10 +88,11 @@ class ContextDecoder(nn.Module):
 
         To overlap a model's two ends as well, pass an embedding's `Partial` as `x`, and a function
         `head(i, x_i)`. It gets each slice as it arrives, replicated, and its results are returned
-        in a list. `slices` are the result of `cut`, if the caller needed them first.
+        in a list. `slices` are the result of `cut`, if the caller needed them first. A caller that
+        runs the steps its own way, with `run`, also calls `adopt` itself.
         """
-        compiled = self.compiled or torch.compiler.is_compiling()
-        return self._forward(x, offsets, slices, head, "inductor" if compiled is True else compiled or None)
+        backend = self.backend or ("inductor" if torch.compiler.is_compiling() else None)
+        return self._forward(x, offsets, slices, head, run, backend)
 
     @torch._disable_dynamo  # the steps are compiled one by one, between the collectives
     def _forward(
@@ -95,9 +101,10 @@ class ContextDecoder(nn.Module):
         offsets: Offsets,
         slices: Sequence[Slice] | None,
         head: Head | None,
+        run: Runner | None,
         backend: str | None,
     ) -> Any:
-        if not _generating(slices):  # which adopts once, for all its tokens
+        if run is None:
             self.adopt()
         partial = isinstance(x, Partial)
         tensor = x.term if isinstance(x, Partial) else x
@@ -109,7 +116,7 @@ class ContextDecoder(nn.Module):
             [self.blocks, self.dropout, *([norm] if norm else [])],
             [step for block in self.blocks for step in block.steps()],
             slices,
-            self.runner(slices, tensor.dtype, backend),
+            run or self.runner(slices, tensor.dtype, backend),
             Link(self.group, self.wire, background=len(slices) > 1),
             from_partial=partial,
             to_replicated=head is not None,
@@ -126,8 +133,6 @@ class ContextDecoder(nn.Module):
 
     def runner(self, slices: Sequence[Slice], dtype: torch.dtype, backend: str | None) -> Runner:
         """How to run a step on these slices."""
-        if _generating(slices):  # shapes change on every call, and nothing is saved
-            return run_plainly
         if backend or self.recompute != "none":  # neither may leave anything behind in a slice
             for rotary in {m.key: m for m in self.blocks.modules() if isinstance(m, Rotary)}.values():
                 for slice in slices:
@@ -159,10 +164,6 @@ class ParallelContextDecoder(ContextDecoder):
     def cuts(self, rows: Sequence[int]) -> list[int]:
         split = split_batch if len(rows) - 1 >= self.slices else split_seq
         return split(rows, self.slices, self.horizon)
-
-
-def _generating(slices: Sequence[Slice] | None) -> bool:
-    return slices is not None and type(slices[0]) is not Slice
 
 
 def _horizon(blocks: nn.Module) -> float:

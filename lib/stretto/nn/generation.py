@@ -13,6 +13,9 @@ from stretto.errors import StrettoError
 from stretto.nn.vocabulary import check_ids
 from stretto.overlap import Context, Packing, Slice
 from stretto.overlap.slices import Past
+from stretto.overlap.steps import Residual, Step, run_plainly
+
+LONG = 512  # tokens in each slice from which a compiled model reads prompts with compiled steps
 
 _NOT_CACHED = (
     "Generation caches one call of context.attend for each step of a block, and no other mixing of tokens: "
@@ -39,27 +42,10 @@ class Cache:
         return held[:, :, :, : self.longest]
 
 
-@dataclass(eq=False, kw_only=True)
-class _CachedSlice(Slice):
-    cache: Cache
-    rows: Tensor  # the prompt of each token
-    # While prompts are read: where in this slice one ends, and the steps after which only that matters.
-    ends: Tensor | None = None
-    final: range = range(0)
-    steps: int = 0  # how many have run. Their number names a layer, because one block may run twice
+class _Cacheable(Context):
+    """Attends as in training, and refuses what a cache could not continue."""
 
-    def context(self, past: Past) -> Context:
-        self.steps += 1
-        return _CachedContext(self, past, self.steps - 1)
-
-
-class _CachedContext(Context):
-    slice: _CachedSlice
-
-    def __init__(self, slice: _CachedSlice, past: Past, layer: int) -> None:
-        super().__init__(slice, past)
-        self.layer, self.wanted = layer, slice.ends if layer in slice.final else None
-        self.attended = False
+    attended = False
 
     def extend(self, x: Tensor) -> Tensor:
         raise StrettoError(_NOT_CACHED)
@@ -70,14 +56,49 @@ class _CachedContext(Context):
         if self.attended:
             raise StrettoError(_NOT_CACHED)
         self.attended = True
-        held = self.slice.cache.store(self.layer, self.slice.rows, self.positions, k, v)
-        if self.slice.ends is None:
-            return self._from_cache(q, held, self.positions, window)
+        return self._attend(q, k, v, window, dropout)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+        plain = Context(self.slice, self.past)
+        found = plain.attend(q, k, v, window, dropout)
+        self.present = plain.present
+        return found
+
+
+class _PromptSlice(Slice):
+    def context(self, past: Past) -> Context:
+        return _Cacheable(self, past)
+
+
+@dataclass(eq=False, kw_only=True)
+class _CachedSlice(Slice):
+    cache: Cache
+    rows: Tensor  # the prompt of each token
+    # While prompts are read: the same tokens without the cache, and where among them a prompt ends.
+    prompt: _PromptSlice | None = None
+    ends: Tensor | None = None
+    layer: int = -1  # counts steps, because one block may run twice
+
+    def context(self, past: Past) -> Context:
+        return _CachedContext(self, past)
+
+    def store(self, k: Tensor, v: Tensor) -> Tensor:
+        return self.cache.store(self.layer, self.rows, self.positions, k, v)
+
+
+class _CachedContext(_Cacheable):
+    """For steps whose result matters for one token of each prompt."""
+
+    slice: _CachedSlice
+
+    def __init__(self, slice: _CachedSlice, past: Past) -> None:
+        super().__init__(slice, past)
+        self.wanted = slice.ends
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
+        held = self.slice.store(k, v)
         if (ends := self.wanted) is None:
-            plain = Context(self.slice, self.past)
-            found = plain.attend(q, k, v, window, dropout)
-            self.present = plain.present
-            return found
+            return self._from_cache(q, held, self.positions, window)
         found = self._from_cache(q[ends], held[:, self.slice.rows[ends]], self.positions[ends], window)
         return q.new_zeros(q.shape).index_copy_(0, ends, found)
 
@@ -139,6 +160,7 @@ def generate(
 class _Decoder:
     """Feeds the prompts, then one token for each."""
 
+    @torch.no_grad()
     def __init__(self, model: Any, lengths: list[int], most: int) -> None:
         model.decoder.adopt()
         self.model, self.device, self.cache = model, model.device, Cache(lengths, most)
@@ -146,29 +168,44 @@ class _Decoder:
         self.rows = torch.arange(len(lengths), device=self.device)
         self.positions = torch.tensor(lengths, device=self.device)
         offsets = [0, *itertools.accumulate(lengths)]
-        slices = model.decoder.cut(Packing(offsets, offsets), self.device)
+        cut = model.decoder.cut(Packing(offsets, offsets), self.device)
+        slices = [_PromptSlice(**vars(slice) | {"varies": True}) for slice in cut]
         sizes, owners = [len(slice) for slice in slices], self.rows.repeat_interleave(self.positions)
         last = owners != F.pad(owners[1:], (0, 1), value=-1)
         blocks = model.decoder.blocks
         steps = [len(block.steps()) for block in blocks]
-        # A feed-forward that mixes tokens needs the attention's result for all of them.
-        final = range(0) if blocks[-1].traits[1].takes_context else range(sum(steps[:-1]), sum(steps))
+        # The last block serves only the prompts' ends, unless its feed-forward mixes tokens.
+        self.whole_steps = sum(steps if blocks[-1].traits[1].takes_context else steps[:-1])
+        backend = model.decoder.backend if min(sizes) >= LONG else None
+        self.read = model.decoder.runner(slices, model.embedding.weight.dtype, backend)
         self.slices = [
-            _CachedSlice(**vars(slice), cache=self.cache, rows=rows, ends=ends.nonzero()[:, 0], final=final)
+            _CachedSlice(**vars(slice), cache=self.cache, rows=rows, prompt=slice, ends=ends.nonzero()[:, 0])
             for slice, rows, ends in zip(slices, owners.split(sizes), last.split(sizes), strict=True)
         ]
+
+    def _run(self, step: Step, x: Tensor, residual: Residual | None, slice: Any, past: Past) -> Any:
+        slice.layer += 1
+        if slice.prompt is None or slice.layer >= self.whole_steps:
+            return run_plainly(step, x, residual, slice, past)
+        # The cache is filled afterwards, so that all layers share one compiled step.
+        y, h, present = self.read(step, x, residual, slice.prompt, past)
+        if present:
+            slice.store(*(x[slice.earlier :] for x in present))
+        return y, h, present
 
     @torch.no_grad()
     def feed(self, ids: Tensor) -> Tensor:
         """The logits for each prompt's next token, `[prompts, vocab]`."""
         model, slices = self.model, self.slices
+
+        def last(i: int, x: Tensor) -> Tensor:
+            return x if slices[i].ends is None else x[slices[i].ends]
+
         for dropout in self.dropouts:
             dropout.eval()
         try:
             x = model.embed(ids.to(self.device), slices)
-            states = model.decoder(
-                x, slices=slices, head=lambda i, x: x if slices[i].ends is None else x[slices[i].ends]
-            )
+            states = model.decoder(x, slices=slices, head=last, run=self._run)
         finally:
             for dropout in self.dropouts:
                 dropout.train()

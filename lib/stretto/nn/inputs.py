@@ -43,6 +43,7 @@ class Inputs:
     slices: list[Slice]
     targets: list[Targets]  # one for each slice, or none
     count: Tensor | None  # of targets, but at least 1
+    scale: Tensor | None = None  # the summed loss's gradient, if a backward pass is sure to follow
 
     def tensors(self) -> Iterator[Tensor]:
         """The device tensors, in a fixed order."""

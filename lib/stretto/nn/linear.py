@@ -19,6 +19,7 @@ from stretto.errors import StrettoError
 from stretto.nn.replicated import summed_gradients
 from stretto.nn.sharding import Placement, ShardedModule
 from stretto.ops import fp8
+from stretto.ops.linear import linear
 from stretto.ops.moves import JOIN, SHARE, SUM
 from stretto.overlap.deferred import DeferredWeight, can_defer
 
@@ -38,6 +39,7 @@ class ParallelLinear(ShardedModule):
         self.fp8 = False
         self.lora_scale = 0.0
         self.deferred: DeferredWeight | None = None
+        self.gradient_sum: Tensor | None = None
         self.register_parameter("bias", None)
 
     def add_lora(self, rank: int, alpha: float) -> None:
@@ -47,13 +49,21 @@ class ParallelLinear(ShardedModule):
             rank, (3 * self.in_features) ** -0.5, device=self.weight.device, dtype=self.weight.dtype
         )
 
+    def add_gradients_to(self, total: Tensor) -> None:
+        """Let the products add the weight's gradient to `total`, past autograd and the weight's hooks.
+
+        Whatever reaches `weight.grad` all the same, as it does in fp8, is still to be added.
+        """
+        if "shared_weight" not in self.placements:  # a product would span two parameters
+            self.gradient_sum = total
+
     @contextmanager
     def deferring(self) -> Iterator[None]:
         """Products made within get their weight gradient after everything else made within."""
         # FSDP2 and ZeRO-3 may lend the weight only for each call, and expect its gradient by that call's end.
         present = type(self.weight) is nn.Parameter and not hasattr(self.weight, "ds_id")
         if present and self.weight.requires_grad and not self.fp8 and not self.weight.is_meta:
-            self.deferred = DeferredWeight(self._local("weight"))
+            self.deferred = DeferredWeight(self._local("weight"), self.gradient_sum)
         try:
             yield
         finally:
@@ -66,11 +76,12 @@ class ParallelLinear(ShardedModule):
         return getattr(self, name)
 
     def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self.deferred and can_defer(x):
+        if self.deferred and can_defer():
             y = self.deferred.linear(x, bias)
+        elif self.fp8:
+            y = fp8.linear(x, self._local("weight"), bias)
         else:
-            weight = self._local("weight")
-            y = fp8.linear(x, weight, bias) if self.fp8 and weight.numel() else F.linear(x, weight, bias)
+            y = linear(x, self._local("weight"), bias, self.gradient_sum)
         if not self.lora_scale:
             return y
         low = F.linear(x, self.lora_a).flatten(0, -2)

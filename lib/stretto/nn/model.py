@@ -1,6 +1,7 @@
 """A GPT-style language model made of the layers in this package."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -139,9 +140,8 @@ class LanguageModel(nn.Module):
 
         def loss(i: int, x: Tensor) -> Tensor:
             targets = inputs.targets[i]
-            return self.head(
-                x if targets.rows is None else x.index_select(0, targets.rows), targets.ids, replicated=True
-            )
+            x = x if targets.rows is None else x.index_select(0, targets.rows)
+            return self.head(x, targets.ids, replicated=True, scale=inputs.scale)
 
         total = torch.stack(self.decoder(x, slices=inputs.slices, head=loss)).sum()
         return total / inputs.count if reduction == "mean" else total
@@ -151,6 +151,12 @@ class LanguageModel(nn.Module):
     ) -> Tensor:
         """Cross-entropy of each next token. `labels` are unshifted, -100 is ignored; no targets give 0."""
         return self(ids, labels, offsets=offsets, reduction=reduction)
+
+    def add_gradient(self, inputs: Inputs, scale: Tensor) -> Tensor:
+        """A forward and a backward pass for `scale` times the summed loss, which is returned."""
+        loss = self(replace(inputs, scale=scale), reduction="sum") * scale
+        loss.backward()
+        return loss.detach()
 
     @torch._disable_dynamo
     def prepare(

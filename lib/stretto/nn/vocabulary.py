@@ -12,7 +12,7 @@ from stretto.comm.links import is_tracing
 from stretto.errors import StrettoError
 from stretto.nn.linear import ColumnParallelLinear
 from stretto.nn.sharding import Placement, ShardedModule
-from stretto.ops.cross_entropy import linear_cross_entropy
+from stretto.ops.cross_entropy import GradientSum, linear_cross_entropy
 from stretto.ops.moves import SHARE, SUM
 
 IGNORED = -100
@@ -115,11 +115,18 @@ class VocabParallelHead(ColumnParallelLinear):
         unit = _unit(vocab_size, Group(group))
         super().__init__(hidden_size, vocab_size, bias, group=group, gather_output=True, unit=unit, **options)
 
-    def forward(self, x: Tensor, targets: Tensor | None = None, *, replicated: bool = False) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        targets: Tensor | None = None,
+        *,
+        replicated: bool = False,
+        scale: Tensor | None = None,
+    ) -> Tensor:
         """`x [..., hidden]` -> logits `[..., vocab]`, or the loss summed over `targets [...]`.
 
         A target of -100 is ignored. `replicated` is for a decoder's `head=` function: the decoder
-        sums x's gradient, and the targets are trusted.
+        sums x's gradient, and the targets are trusted. `scale` is that of `LanguageModel.add_gradient`.
         """
         if not replicated:
             x = self.group.move(x, SHARE)
@@ -133,6 +140,7 @@ class VocabParallelHead(ColumnParallelLinear):
             self.spans[self.group.rank][0].start,
             self.group.process_group if self.group.size > 1 else None,
         )
+        into = None if scale is None or self.gradient_sum is None else GradientSum(self.gradient_sum, scale)
         return linear_cross_entropy(
-            x.flatten(0, -2), self.weight, self.bias, targets.flatten().long(), first, group
+            x.flatten(0, -2), self.weight, self.bias, targets.flatten().long(), first, group, into
         )

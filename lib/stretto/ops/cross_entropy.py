@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,17 +21,33 @@ from stretto.ops import softmax
 from stretto.ops.derivatives import differentiate
 from stretto.ops.dispatch import autocast_like_linear
 from stretto.ops.moves import SUM, move
+from stretto.ops.products import add_weight_gradient_, product
 
 # Rows in a chunk. They cannot follow the local vocabulary, because all ranks must cut alike.
 CUDA_ROWS, CPU_ROWS = 4096, 512
 _CUDA_ALIGNMENT = 64  # cuBLAS is several times slower on a vocabulary such as 50257
-_CPU_WORDS = 1024  # rows of a half-precision weight gradient that are made and added within the cache
 
 _c10d = torch.ops._c10d_functional
 
 
+class GradientSum(NamedTuple):
+    """A promise of one backward pass that gives the loss the gradient `scale`, a scalar on the device.
+
+    The forward pass can then add the weight's gradient to `total [v, hidden]`, and keep none.
+    """
+
+    total: Tensor
+    scale: Tensor
+
+
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, first: int, group: ProcessGroup | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    first: int,
+    group: ProcessGroup | None,
+    into: GradientSum | None = None,
 ) -> Tensor:
     """The summed cross-entropy of `x @ weight.T + bias`: a scalar in at least fp32, equal on all ranks.
 
@@ -47,6 +63,8 @@ def linear_cross_entropy(
         )
     needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias)]
     name = group.group_name if group is not None and group.size() > 1 else None
+    if into is not None and needs[1] and not _padding(weight):
+        return _Summing.apply(x, weight, bias, targets, first, name, [needs[0], False, needs[2]], into)
     return _fused(x, weight, bias, targets, first, name, needs)[0]
 
 
@@ -83,6 +101,19 @@ def _fused(
     needs: Sequence[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and its gradients for x, weight and bias; those that `needs` leaves out are empty."""
+    return _by_chunks(x, weight, bias, targets, first, group, needs, None)
+
+
+def _by_chunks(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    first: int,
+    group: str | None,
+    needs: Sequence[bool],
+    into: GradientSum | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     words = len(weight)
     columns = _columns(targets, first, words)
     weight, bias = _padded(weight, bias)
@@ -92,12 +123,14 @@ def _fused(
     for rows, logits, (log_sums, picked) in _chunks(x, weight, bias, words, columns, group):
         counted = targets[rows] >= 0
         loss += (log_sums - picked).where(counted, 0).sum()
-        if any(needs):  # an infinite sum leaves a row no gradient
+        if into or any(needs):  # an infinite sum leaves a row no gradient
             softmax.gradient_(logits, columns[rows], log_sums.where(counted, math.inf))
-        if needs[0]:
-            torch.mm(logits, weight, out=grad_x[rows])
+        if needs[0]:  # the copy is free where the product took that memory
+            grad_x[rows] = product(logits, weight.T, spare=grad_x[rows])
         if needs[1]:
-            _add_product(grad_weight, logits.T, x[rows], overwrite=rows.start == 0)
+            add_weight_gradient_(grad_weight, logits, x[rows], overwrite=rows.start == 0)
+        if into:
+            add_weight_gradient_(into.total, logits, _times(x[rows], into.scale, x.dtype))
         if needs[2]:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
     return loss, grad_x, grad_weight[:words], grad_bias[:words]
@@ -122,10 +155,14 @@ def _empty_results(
     )
 
 
-def _padded(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Add words until there is at least one, and as many as the matrix product likes."""
+def _padding(weight: Tensor) -> int:
+    """Words to add, so that there is at least one, and as many as the matrix product likes."""
     alignment = _CUDA_ALIGNMENT if weight.is_cuda else 1
-    extra = -len(weight) % alignment if len(weight) else alignment
+    return -len(weight) % alignment if len(weight) else alignment
+
+
+def _padded(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    extra = _padding(weight)
     if not extra:
         return weight, bias
     return F.pad(weight, (0, 0, 0, extra)), None if bias is None else F.pad(bias, (0, extra))
@@ -142,11 +179,7 @@ def _chunks(
     started: deque[tuple[slice, Tensor, Tensor]] = deque()
     for index, start in enumerate(starts):
         rows = slice(start, start + size)
-        logits = buffers[index % len(buffers)][: len(x) - start]
-        if bias is None:
-            torch.mm(x[rows], weight.T, out=logits)
-        else:
-            torch.addmm(bias, x[rows], weight.T, out=logits)
+        logits = product(x[rows], weight, bias, spare=buffers[index % len(buffers)][: len(x) - start])
         logits[:, words:].fill_(-math.inf)
         found = softmax.statistics(logits, columns[rows])
         if group:
@@ -168,18 +201,6 @@ def _start_gathering(x: Tensor, name: str) -> Tensor:
     stacked = x.new_zeros(group.size(), *x.shape)
     stacked[group.rank()] = x
     return _c10d.all_reduce(stacked, "sum", name)
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor, *, overwrite: bool) -> None:
-    """`total += a @ b`, where `total` may have a wider type than the factors."""
-    beta = 0 if overwrite else 1
-    if a.dtype == total.dtype:
-        total.addmm_(a, b, beta=beta)
-    elif a.is_cuda:
-        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
-    else:  # only CUDA has a product with a wider result
-        for part, factor in zip(total.split(_CPU_WORDS), a.split(_CPU_WORDS), strict=True):
-            (part.copy_ if overwrite else part.add_)(factor @ b)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -209,8 +230,28 @@ def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     last_use = type(gradient) is Tensor and not torch._C._autograd._get_current_graph_task_keep_graph()
     if gradient.is_cpu and last_use:
         return gradient.mul_(scale).to(dtype)
+    return _times(gradient, scale, dtype)
+
+
+def _times(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     # With a dimension the scale takes part in type promotion; without, CUDA would round it to bf16.
-    return torch.mul(gradient, scale[None], out=torch.empty_like(gradient, dtype=dtype))
+    return torch.mul(x, scale[None], out=torch.empty_like(x, dtype=dtype))
+
+
+class _Summing(torch.autograd.Function):
+    """The weight is an input all the same, so that its hooks tell when its gradient is complete."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
+        loss, grad_x, _, grad_bias = _by_chunks(x, *arguments)
+        ctx.save_for_backward(grad_x, grad_bias)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (grad_x, grad_bias), (for_x, _, for_bias, *rest) = ctx.saved_tensors, ctx.needs_input_grad
+        dx = _scaled(grad_x, grad, grad_x.dtype) if for_x else None
+        return dx, None, _scaled(grad_bias, grad, grad_x.dtype) if for_bias else None, *[None] * len(rest)
 
 
 _fused.register_autograd(_backward, setup_context=_save)

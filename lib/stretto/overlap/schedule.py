@@ -19,13 +19,13 @@ from stretto.comm.links import Link, labelled
 from stretto.errors import StrettoError
 from stretto.ops.moves import FIRST, TRUST
 from stretto.overlap.slices import Past, Slice
-from stretto.overlap.steps import Runner, Step, run_plainly
+from stretto.overlap.steps import Residual, Runner, Step, run_plainly
 
 Tickets = tuple[Tensor, ...]
 
 
 class Schedule:
-    """The schedule of one rank alone: nothing travels, and a ticket is the slice's hidden state."""
+    """The schedule of one rank alone: nothing travels, and a ticket is the term that is to be added next."""
 
     applies_final_norm = False
     defers = False  # whether weight gradients should wait for the end of their step
@@ -33,6 +33,7 @@ class Schedule:
     def __init__(self, steps: Sequence[Step], slices: Sequence[Slice], run: Runner) -> None:
         self.steps, self.slices, self.run = steps, slices, run
         self.done = 0
+        self.residuals: dict[int, Residual] = {}
 
     def enter(self, x: Tensor | Partial, dropout: float) -> Tickets:
         """Start from `x [tokens, hidden]`."""
@@ -52,21 +53,28 @@ class Schedule:
         past: Past = ()
         for i, (slice, ticket) in enumerate(zip(self.slices, tickets, strict=True)):
             past = tuple(x[-slice.earlier :] for x in past) if slice.earlier else ()
-            ticket, past = self._advance(i, ticket, past)
+            ticket, present = self._advance(i, ticket, past)
+            if slice.earlier and len(present) > len(past):
+                raise StrettoError("A sublayer must make the same calls of its context for every slice.")
             following.append(ticket)
+            past = present
         self.done += 1
         return tuple(following)
 
     def leave(self, tickets: Tickets) -> Iterator[Tensor]:
         """Each slice's hidden state. A slice is waited for only when it is asked for."""
-        return iter(tickets)
+        return (self.residuals.pop(i).add(y) for i, y in enumerate(tickets))
 
     def _enter(self, i: int, x: Tensor, partial: bool, dropout: float) -> Tensor:
-        return F.dropout(x, dropout) if dropout else x
+        self.residuals[i] = Residual(None, dropout)
+        return x
 
     def _advance(self, i: int, ticket: Tensor, past: Past) -> tuple[Tensor, Past]:
+        step = self.steps[self.done]
         with labelled(f"slice {i}: compute"):
-            return self.run(self.steps[self.done], ticket, self.slices[i], past, True)
+            y, h, past = self.run(step, ticket, self.residuals[i], self.slices[i], past)
+        self.residuals[i] = Residual(h, step.dropout)
+        return y, past
 
 
 class ParallelSchedule(Schedule):
@@ -108,8 +116,8 @@ class ParallelSchedule(Schedule):
         # Waiting only now gives this slice's exchange the other slices' whole turn to finish.
         x, h = self._wait(i, ticket)
         with labelled(f"slice {i}: compute"):
-            y, past = self.run(
-                step._replace(norm=None) if self.norms[self.done] else step, x, self.slices[i], past, False
+            y, _, past = self.run(
+                step._replace(norm=None) if self.norms[self.done] else step, x, None, self.slices[i], past
             )
         last = self.ordinary and following == len(self.steps) and not step.dropout
         return self._start(Exit if last else Exchange, i, following, y, h, step.dropout), past

@@ -92,6 +92,7 @@ class Slice:
     offsets: Tensor
     bounds: Tensor
     earlier: int  # tokens of its first row that lie in the slices before it
+    varies: bool = False  # whether compiled code should expect other lengths
     tables: dict[str, Tensor] = field(default_factory=dict)  # functions of positions, shared by all layers
 
     def __len__(self) -> int:
@@ -123,7 +124,7 @@ class Context:
 
         Those may belong to other documents: a token's own document reaches back `positions` tokens.
         """
-        if self.slice.earlier:
+        if self.past:
             x = torch.cat([self.past[len(self.present)], x])
         self.present = (*self.present, x)
         return x

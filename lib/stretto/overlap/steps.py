@@ -25,34 +25,43 @@ class Step(NamedTuple):
     sublayers: tuple[nn.Module, ...] = ()  # those that the update calls
 
 
-Runner = Callable[[Step, Tensor, Slice, Past, bool], tuple[Tensor, Past]]
+class Residual(NamedTuple):
+    """On one rank, what is left to do of the step before: h <- h + dropout(y). The first has no h."""
+
+    h: Tensor | None
+    dropout: float
+
+    def add(self, y: Tensor) -> Tensor:
+        y = F.dropout(y, self.dropout) if self.dropout else y
+        return y if self.h is None else self.h + y
 
 
-def run_plainly(step: Step, x: Tensor, slice: Slice, past: Past, whole: bool) -> tuple[Tensor, Past]:
-    """The update's term, or with `whole` (one rank) the new h; and what later slices need."""
+# Takes x, or the previous y and its residual. Returns y, the h that the residual gave, and what later
+# slices need.
+Runner = Callable[[Step, Tensor, Residual | None, Slice, Past], tuple[Tensor, Tensor | None, Past]]
+
+
+def _update(step: Step, x: Tensor, slice: Slice, past: Past) -> tuple[Tensor, Past]:
     context = slice.context(past)
-    y = step.update(x if step.norm is None else step.norm(x), context).term
-    if whole:
-        y = x + (F.dropout(y, step.dropout) if step.dropout else y)
-    return y, context.present
+    return step.update(x if step.norm is None else step.norm(x), context).term, context.present
 
 
 def _is_costly(context: Any, op: Any, *arguments: Any, **options: Any) -> bool:
     if op is torch.ops.stretto.attention.default:
         # Skipping attention that draws random numbers would shift the masks of all later dropout.
         return not arguments[-1]
-    return op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten._scaled_mm.default)
+    return op.name() in ("aten::mm", "aten::addmm", "aten::_scaled_mm", "mkldnn::_linear_pointwise")
 
 
 _keep_products = functools.partial(create_selective_checkpoint_contexts, _is_costly)
 
 
-def _run_cheap(*arguments: Any) -> tuple[Tensor, Past]:
-    return checkpoint(run_plainly, *arguments, use_reentrant=False, context_fn=_keep_products)
+def _update_cheap(*arguments: Any) -> tuple[Tensor, Past]:
+    return checkpoint(_update, *arguments, use_reentrant=False, context_fn=_keep_products)
 
 
-def _run_full(*arguments: Any) -> tuple[Tensor, Past]:
-    return checkpoint(run_plainly, *arguments, use_reentrant=False)
+def _update_full(*arguments: Any) -> tuple[Tensor, Past]:
+    return checkpoint(_update, *arguments, use_reentrant=False)
 
 
 def _unbound(function: Any) -> Any:
@@ -61,20 +70,44 @@ def _unbound(function: Any) -> Any:
     return functools.partial(function.__func__, function.__self__) if is_method else function
 
 
+def _mark_lengths(slice: Slice, *by_token: Tensor | None) -> None:
+    """Tell the compiler which sizes will change."""
+    mark = torch._dynamo.maybe_mark_dynamic
+    mark(slice.offsets, 1)
+    if slice.varies:
+        for table in slice.tables.values():
+            mark(table, 1)
+        for x in (slice.positions, *by_token):
+            if x is not None:
+                mark(x, 0)
+
+
 @functools.cache
 def runner(recompute: str, backend: str | None) -> Runner:
     """Steps hold no collective, so recomputing one repeats none and the compiler never meets one."""
-    run: Any = {"none": run_plainly, "cheap": _run_cheap, "full": _run_full}[recompute]
+    update: Any = {"none": _update, "cheap": _update_cheap, "full": _update_full}[recompute]
+
+    def run(step: Step, x: Tensor, residual: Residual | None, slice: Slice, past: Past) -> Any:
+        # Adding here lets the compiler fuse the sum with the norm. A checkpoint keeps the sum alone.
+        h = None if residual is None else residual.add(x)
+        y, present = update(step, x if h is None else h, slice, past)
+        return y, h, present
+
     if backend is None:
         return run
     # Weights are inputs of the compiled code, so all blocks of one kind share it.
     compiled = torch.compile(run, backend=backend, dynamic=False)
 
-    def run_compiled(step: Step, x: Tensor, slice: Slice, past: Past, whole: bool) -> tuple[Tensor, Past]:
+    def run_compiled(step: Step, x: Tensor, residual: Residual | None, slice: Slice, past: Past) -> Any:
         step = step._replace(norm=_unbound(step.norm), update=_unbound(step.update))
-        torch._dynamo.maybe_mark_dynamic(slice.offsets, 1)
+        if residual is not None and residual.h is None:  # so that the first block needs no code of its own
+            residual = residual._replace(h=torch.zeros_like(x, requires_grad=x.requires_grad))
+        _mark_lengths(slice, x, residual.h if residual else None, *past)
         # One variant for each kind of step, size of slice and mode soon passes the default of 8.
         with torch._dynamo.config.patch(recompile_limit=128):
-            return compiled(step, x, slice, past, whole)
+            return compiled(step, x, residual, slice, past)
 
     return run_compiled
+
+
+run_plainly = runner("none", None)

@@ -30,7 +30,7 @@ def evaluate(config: EvaluateConfig) -> float:
     rows = prepare(config.data, trained.tokenizer, "valid")
     if rows is None:
         raise StrettoError("There is no data to evaluate on. Name some with data.valid=FILE.")
-    model = trained.load(mesh, config.train, config.parallel)
+    model = trained.load(mesh, config.train, config.parallel, compiled=bool(config.train.compile))
     place = mesh.device if trained.blueprint.target else "cpu"  # GPT plans on the host, and then copies
 
     def summed_loss(batch: Batch) -> Tensor:

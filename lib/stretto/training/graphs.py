@@ -102,9 +102,7 @@ class GraphedPasses:
         return everywhere(self.recorder.has_room(), self.model.group.process_group, self.model.device)
 
     def _run(self, inputs: Inputs) -> Tensor:
-        loss = self.model(inputs, reduction="sum") * self.scale
-        loss.backward()
-        return loss.detach()
+        return self.model.add_gradient(inputs, self.scale)
 
 
 def _signature(inputs: Inputs) -> Hashable:

@@ -39,13 +39,15 @@ class Trained:
             )
         raise StrettoError("Name one model: either run_dir=FOLDER or model.pretrained=ID_OR_FOLDER.")
 
-    def load(self, mesh: Mesh, train: Precision, parallel: TensorParallel) -> nn.Module:
+    def load(
+        self, mesh: Mesh, train: Precision, parallel: TensorParallel, compiled: bool = False
+    ) -> nn.Module:
         """This rank's share of the model, ready for inference."""
         precision = choose_precision(train, mesh.device.type)
         if precision == "fp8":
             fp8.require(mesh.device)
         options = {"slices": choose_slices(parallel), "wire": parallel.wire, "fp8": precision == "fp8"}
-        model = self.blueprint.build(mesh.tp_group, **options)
+        model = self.blueprint.build(mesh.tp_group, compiled=compiled, **options)
         for parameter in model.parameters():  # buffers keep their dtype, as they do in training
             parameter.data = parameter.data.to(weight_dtype(precision))
         materialize(model, self.weights.fill, mesh.device)

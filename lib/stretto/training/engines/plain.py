@@ -1,12 +1,15 @@
 """Plain PyTorch data parallelism: every replica holds all state, in flat buffers."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stretto.data import Batch
 from stretto.nn import Fill, LanguageModel, Shard
+from stretto.nn.linear import ParallelLinear
+from stretto.nn.sharding import is_foreign
 from stretto.training.engines.base import Engine, adopt
 from stretto.training.engines.reducer import Reducer, RowReducer, buckets
 from stretto.training.engines.state import Family, Partition, Run
@@ -20,8 +23,9 @@ ALIGNMENT = 128  # elements; matrix kernels are slow on weights that do not star
 class PlainEngine(Engine):
     """The host never waits for the device inside a step.
 
-    Each gradient is added to `sums[parameter]`, an fp32 view whose address never changes, and is then
-    dropped. So a pass can be captured in a CUDA graph, and `step` reduces whatever is still unreduced.
+    Each gradient is added to `sums[parameter]`, an fp32 view whose address never changes: by the product
+    that makes it, or else as it arrives. So a pass can be captured in a CUDA graph, and `step` reduces
+    whatever is still unreduced.
     A captured pass must not be announced as `last`, or the reductions would be captured with it.
     """
 
@@ -32,13 +36,18 @@ class PlainEngine(Engine):
         self.partitions = []
         self.weights: list[Tensor] = []  # for each family, in the model's dtype: the master itself in fp32
         self.grads: list[Tensor] = []
-        self.sums: dict[nn.Parameter, Tensor] = {}
+        self.sums: dict[Tensor, Tensor] = {}
         fill = self._source(fill)
         for family in self.families:
             self._flatten(family, fill)
         for shard in self.frozen:
             adopt(shard.parameter, self._filled(shard, fill).to(dtype))
         self.publish()
+        # A user's module may watch or take gradients, so its model's all go through autograd.
+        self.built_in = isinstance(model, LanguageModel) and not any(map(is_foreign, model.modules()))
+        for layer in model.modules() if self.built_in else ():
+            if isinstance(layer, ParallelLinear) and layer.weight in self.sums:
+                layer.add_gradients_to(self.sums[layer.weight])
         self.graphs = GraphedPasses(model) if graphs and isinstance(model, LanguageModel) else None
         self.reducer: Reducer | None = None
         self.rows: RowReducer | None = None
@@ -50,8 +59,13 @@ class PlainEngine(Engine):
             self.reducer.arm()
         elif self.graphs:
             return self.graphs(batch.ids, batch.labels, batch.offsets, scale)
-        loss = self._loss(batch) * scale
-        loss.backward()
+        if self.built_in:
+            model: Any = self.model
+            inputs = model.prepare(batch.ids, batch.labels, batch.offsets)
+            loss = model.add_gradient(inputs, torch.full((), scale, device=self.mesh.device))
+        else:
+            loss = self._loss(batch) * scale
+            loss.backward()
         if self.rows:
             self.rows.touch(batch.ids)
         return loss.detach()
@@ -97,14 +111,8 @@ class PlainEngine(Engine):
 
     def _collect(self, parameter: nn.Parameter) -> None:
         grad, parameter.grad = parameter.grad, None
-        if grad is None:  # a custom Function may return none
-            return
-        if not grad.is_sparse:
-            self.sums[parameter].add_(grad)
-        elif grad.is_cuda:  # adding would coalesce it, and make the host wait for the number of rows
-            self.sums[parameter].index_put_(tuple(grad._indices()), grad._values().float(), accumulate=True)
-        else:  # on a CPU it is `index_put_` that has a flaw: its threads add in no fixed order
-            self.sums[parameter].add_(grad.float())
+        if grad is not None:  # or its products have added it already
+            _add(self.sums[parameter], grad)
         if self.reducer:
             self.reducer.arrived(parameter)
 
@@ -128,3 +136,12 @@ class PlainEngine(Engine):
             (s for s in self.shards if s.parameter is model.embedding.weight and s.parameter in self.sums),
             None,
         )
+
+
+def _add(total: Tensor, grad: Tensor) -> None:
+    if not grad.is_sparse:
+        total.add_(grad)
+    elif grad.is_cuda:  # adding would coalesce it, and make the host wait for the number of rows
+        total.index_put_(tuple(grad._indices()), grad._values().float(), accumulate=True)
+    else:  # on a CPU it is `index_put_` that has a flaw: its threads add in no fixed order
+        total.add_(grad.float())

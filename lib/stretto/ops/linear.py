@@ -1,0 +1,76 @@
+"""A linear layer whose weight gradient can be added, within its product, to a sum that the caller keeps."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stretto.ops.products import add_weight_gradient_, product, suits_onednn
+
+# Where a weight's gradient goes instead of to autograd: into a tensor, or to a function of its two factors.
+Sink = Tensor | Callable[[Tensor, Tensor], None] | None
+
+_add_op = torch.library.custom_op(
+    "stretto::add_weight_gradient_", add_weight_gradient_, mutates_args=("total",)
+)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, sink: Sink = None) -> Tensor:
+    """`x @ weight.T + bias`, differentiable to any order. Under autocast, autograd gets every gradient."""
+    diverted = sink is not None and torch.is_grad_enabled()
+    if not (diverted or suits_onednn(x, weight.shape[0])) or not _is_plain(x, weight):
+        return F.linear(x, weight, bias)
+    tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
+    y = (
+        _Linear.apply(tokens, weight, bias, sink)
+        if torch.is_grad_enabled()
+        else product(tokens, weight, bias)
+    )
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+def _is_plain(x: Tensor, weight: Tensor) -> bool:
+    """Whether torch would neither cast the factors nor refuse them."""
+    alike = (x.device, x.dtype, x.shape[-1]) == (weight.device, weight.dtype, weight.shape[1])
+    return alike and (x.is_meta or not torch.is_autocast_enabled(x.device.type))
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """`grad.T @ x`"""
+    if torch.is_grad_enabled() or not suits_onednn(x, grad.shape[1]):
+        return grad.T @ x
+    total = x.new_empty(grad.shape[1], x.shape[1])
+    _add_op(total, grad, x, True)
+    return total
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sink: Sink) -> Tensor:
+        ctx.sink = sink
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), sink = ctx.saved_tensors, ctx.sink
+        for_x, for_weight = _wanted(ctx)
+        dx = linear(grad, weight.T) if for_x else None
+        dw = weight_gradient(grad, x) if for_weight and sink is None else None
+        if for_weight and isinstance(sink, Tensor):
+            _add_op(sink, grad, x)
+        elif for_weight and sink is not None:
+            sink(grad, x)
+        return dx, dw, grad.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+def _wanted(ctx: Any) -> Sequence[bool]:
+    """Whether this backward pass goes on to the first two inputs. The engine will not say so of a leaf."""
+    if torch.compiler.is_compiling():
+        return ctx.needs_input_grad[:2]
+    return [
+        node is not None and (hasattr(node, "variable") or torch._C._will_engine_execute_node(node))
+        for node, _ in ctx.next_functions[:2]
+    ]

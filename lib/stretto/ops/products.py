@@ -1,0 +1,77 @@
+"""The matrix products of a linear layer, each by the device's fastest kernel.
+
+    x [n, in]    weight [out, in]    grad [n, out]
+
+torch multiplies fp32 on a CPU with MKL, which leaves the AVX-512 of AMD's processors unused. There
+oneDNN, which torch also ships, is twice as fast, and `torch.backends.mkldnn.enabled` switches it.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_CPU = torch.cpu.get_capabilities()
+MKL_IS_SLOW = (
+    torch.backends.mkldnn.is_available() and "AMD" in _CPU["cpu_name"] and bool(_CPU.get("avx512_f"))
+)
+
+# Below these, oneDNN costs more than it gains: rows, multiplications, and rows for a weight gradient.
+FEWEST_ROWS, LEAST_WORK, FEWEST_TERMS = 4, 1 << 22, 512
+_BLOCK = 1 << 18  # elements of a weight gradient that are made and added within the cache
+
+
+def suits_onednn(x: Tensor, outputs: int) -> bool:
+    """Whether oneDNN is the faster kernel for `x [..., in]` times a weight with that many outputs."""
+    return (
+        MKL_IS_SLOW
+        and x.is_cpu
+        and x.dtype == torch.float32
+        and x.numel() >= FEWEST_ROWS * x.shape[-1]
+        and x.numel() * outputs >= LEAST_WORK
+        and torch._C._get_mkldnn_enabled()
+    )
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, spare: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, outside autograd. The result may take the memory of `spare [n, out]`."""
+    if not suits_onednn(x, weight.shape[0]):
+        if spare is None:
+            return F.linear(x, weight, bias)
+        return torch.mm(x, weight.T, out=spare) if bias is None else torch.addmm(bias, x, weight.T, out=spare)
+    dense = None if bias is None else bias.contiguous()  # the kernel ignores its stride
+    return torch.ops.mkldnn._linear_pointwise(x, weight, dense, "none", [], "")
+
+
+def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor, overwrite: bool = False) -> None:
+    """`total += grad.T @ x`, where `total` may have a wider type than the factors."""
+    onednn = len(x) >= FEWEST_TERMS and suits_onednn(x, len(total)) and not torch.is_grad_enabled()
+    beta = 0 if overwrite else 1
+    if x.dtype == total.dtype and not onednn:
+        total.addmm_(grad.T, x, beta=beta)
+    elif x.is_cuda:
+        torch.addmm(total, grad.T, x, out_dtype=total.dtype, beta=beta, out=total)
+    else:  # these kernels cannot add to their result
+        rows = 64 * max(1, _BLOCK // (64 * x.shape[1] or 1))
+        x = x.contiguous()
+        for part, columns in zip(total.split(rows), grad.split(rows, 1), strict=True):
+            found = _as_convolution(columns.contiguous(), x) if onednn else columns.T @ x
+            (part.copy_ if overwrite else part.add_)(found)
+
+
+def _as_convolution(grad: Tensor, x: Tensor) -> Tensor:
+    """`grad.T @ x` as the gradient of a 1 x 1 filter, oneDNN's only product that transposes nothing."""
+    shape = grad.shape[1], x.shape[1]
+    images = (t[None, None].permute(0, 3, 1, 2) for t in (grad, x))
+    # Dilation changes nothing in such a filter, but keeps a single thread from going back to MKL.
+    return torch.ops.aten.convolution_backward(
+        *images,
+        x.new_empty(*shape, 1, 1),
+        None,
+        [1, 1],
+        [0, 0],
+        [2, 2],
+        False,
+        [0, 0],
+        1,
+        [False, True, False],
+    )[1].view(shape)

@@ -1,0 +1,137 @@
+"""Linear products by every kernel, against fp64."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stretto.ops import products
+from stretto.ops.linear import linear
+from tests.nn.cases import batch, build, check_loss, randn
+from tests.ranks import DEVICE, assert_near
+
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+
+
+def always_onednn():
+    """On any processor and at any size, with several blocks to a weight gradient."""
+    return mock.patch.multiple(
+        products, MKL_IS_SLOW=True, FEWEST_ROWS=1, LEAST_WORK=1, FEWEST_TERMS=1, _BLOCK=1
+    )
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.append(op.name())
+        return op(*args, **(kwargs or {}))
+
+
+def problem(shape=(2, 5)):
+    return [randn(*size, seed=i).requires_grad_() for i, size in enumerate([(*shape, 7), (150, 7), (150,)])]
+
+
+def derivatives(function, inputs):
+    y = function(*inputs)
+    first = torch.autograd.grad(y.sin().sum(), inputs, retain_graph=True)
+    again = torch.autograd.grad(y.sin().sum(), inputs, create_graph=True)
+    return y, *first, *torch.autograd.grad(sum(grad.square().sum() for grad in again), inputs)
+
+
+LAYOUTS = {
+    "dense": lambda x: x,
+    "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+    "gaps": lambda x: torch.stack([x, x + 1], -1)[..., 0],
+}
+
+
+@needs_onednn
+@pytest.mark.parametrize("shape", [(), (9,), (2, 5)], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_onednn_gives_the_plain_result_and_derivatives(layout, shape):
+    inputs = problem(shape)
+    with always_onednn(), Calls() as calls:
+        found = derivatives(linear, [LAYOUTS[layout](x.float()) for x in inputs])
+    assert "mkldnn::_linear_pointwise" in calls.names
+    for ours, expected in zip(found, derivatives(F.linear, inputs), strict=True):
+        assert_near(ours, expected, 1e-5)
+
+
+@needs_onednn
+def test_onednn_leaves_refusals_casts_and_its_switch_to_torch():
+    x, weight, bias = (x.float() for x in problem())
+    with always_onednn(), Calls() as calls:
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            linear(x[..., 1:], weight)
+        with pytest.raises(RuntimeError, match="same dtype"):
+            linear(x, weight.double())
+        with torch.autocast("cpu", torch.bfloat16):
+            assert linear(x, weight, bias).dtype == torch.bfloat16
+        with mock.patch.object(torch._C, "_get_mkldnn_enabled", lambda: False):
+            assert_near(linear(x, weight, bias), F.linear(x, weight, bias), 0)
+    assert "mkldnn::_linear_pointwise" not in calls.names
+
+
+@needs_onednn
+def test_only_wanted_gradients_are_computed():
+    x, weight, _ = (x.float() for x in problem())
+    with always_onednn():
+        y = linear(x, weight)
+        with Calls() as calls:
+            torch.autograd.grad(y.sum(), x)
+    assert calls.names.count("mkldnn::_linear_pointwise") == 1
+    assert "stretto::add_weight_gradient_" not in calls.names
+
+
+def check_model(group, name, options):
+    model, weights = build(group, name, slices=2, dtype=torch.float32, **options)
+    with always_onednn():
+        check_loss(model, weights, *batch(model.config), tolerance=1e-4)
+
+
+@needs_onednn
+@pytest.mark.parametrize(
+    ("name", "tp", "options"),
+    [
+        ("gptj", 4, {}),
+        ("llama", 1, {"recompute": "cheap", "lora": 2}),
+        ("gptj", 1, {"compiled": "aot_eager"}),
+    ],
+    ids=str,
+)
+def test_a_model_on_onednn_matches_the_dense_one(ranks, name, tp, options):
+    ranks.run(tp, check_model, name, options)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+def test_a_sink_gets_the_weights_gradient_and_autograd_none(dtype, tolerance):
+    x, weight, bias = (x.detach().to(DEVICE, dtype).requires_grad_() for x in problem())
+    grad, total = randn(2, 5, 150).to(DEVICE, dtype), torch.full((150, 7), 1000.0, device=DEVICE)
+    for _ in range(2):
+        linear(x, weight, bias, total).backward(grad)
+    assert weight.grad is None
+    grad, tokens = grad.double(), x.double()
+    assert_near(total.double() - 1000, 2 * grad.flatten(0, 1).T @ tokens.flatten(0, 1), tolerance + 1e-5)
+    assert_near(x.grad, 2 * grad @ weight.double(), tolerance)
+    assert_near(bias.grad, 2 * grad.sum((0, 1)), tolerance)
+
+
+def test_cuda_adds_half_precision_products_straight_into_fp32():
+    calls = []
+
+    class Record(TorchDispatchMode):  # torch 2.11 has this overload for CUDA alone, not for meta tensors
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "out" not in (kwargs or {}):
+                return op(*args)
+            calls.append((op, args[0] is kwargs["out"], kwargs.get("beta", 1)))
+            return args[0]
+
+    total, grad, x = torch.empty(64, 8), torch.empty(5, 64).bfloat16(), torch.empty(5, 8).bfloat16()
+    with mock.patch.object(torch.Tensor, "is_cuda", True), Record():
+        products.add_weight_gradient_(total, grad, x)
+    assert calls == [(torch.ops.aten.addmm.dtype_out, True, 1)]
