@@ -72,7 +72,7 @@ def test_onednn_leaves_refusals_casts_and_its_switch_to_torch():
             linear(x, weight.double())
         with torch.autocast("cpu", torch.bfloat16):
             assert linear(x, weight, bias).dtype == torch.bfloat16
-        with mock.patch.object(torch._C, "_get_mkldnn_enabled", lambda: False):
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
             assert_near(linear(x, weight, bias), F.linear(x, weight, bias), 0)
     assert "mkldnn::_linear_pointwise" not in calls.names
 
@@ -89,9 +89,11 @@ def test_only_wanted_gradients_are_computed():
 
 
 def check_model(group, name, options):
-    model, weights = build(group, name, slices=2, dtype=torch.float32, **options)
+    model, weights = build(group, name, slices=2 if group else 1, dtype=torch.float32, **options)
+    torch._dynamo.utils.counters.clear()
     with always_onednn():
         check_loss(model, weights, *batch(model.config), tolerance=1e-4)
+    assert not torch._dynamo.utils.counters["graph_break"]
 
 
 @needs_onednn
@@ -100,7 +102,7 @@ def check_model(group, name, options):
     [
         ("gptj", 4, {}),
         ("llama", 1, {"recompute": "cheap", "lora": 2}),
-        ("gptj", 1, {"compiled": "aot_eager"}),
+        ("gptj", 1, {"compiled": True, "recompute": "cheap"}),
     ],
     ids=str,
 )

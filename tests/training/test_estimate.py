@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 from torch.profiler import profile
@@ -6,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stretto.cli.compose import Composer
 from stretto.data import Loader
+from stretto.ops import products
 from stretto.training.config import TrainConfig
 from stretto.training.estimate import Census, memory
 from stretto.training.trainer import Run
@@ -14,6 +16,13 @@ from stretto.training.world import build_mesh
 SHAPE = (
     "device=cpu model.hidden_size=64 model.heads=4 model.layers=6 model.vocab_size=2000 train.global_batch=8"
 )
+
+
+@pytest.fixture(autouse=True)
+def plain_products():
+    """As on a GPU: oneDNN has buffers of its own, and the flop counter does not see it."""
+    with mock.patch.object(products, "MKL_IS_SLOW", False):
+        yield
 
 
 def set_up(folder, overrides):
@@ -39,12 +48,12 @@ def test_the_memory_estimate_is_near_the_allocators_peak(tmp_path, model, recomp
 @pytest.mark.parametrize("overrides", ["model=gpt2-124m", "model.tied=false", "lora.rank=4"])
 def test_flops_are_those_that_torch_counts(tmp_path, overrides):
     run, batch = set_up(tmp_path, overrides)
-    model = run.build(resumed=False).model
+    model = run.blueprint.build(None).to_empty(device="cpu")
     with FlopCounterMode(display=False) as counter:
         model(batch.ids).sum().backward()
-    products = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
+    counted = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
     # At length 1 attention, which the counter does not see, costs next to nothing.
-    assert run.census.flops_per_token(1) * batch.ids.numel() == pytest.approx(products, 0.05)
+    assert run.census.flops_per_token(1) * batch.ids.numel() == pytest.approx(counted, 0.05)
 
 
 def test_a_rank_is_counted_without_a_world(tmp_path):

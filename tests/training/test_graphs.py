@@ -14,6 +14,8 @@ from stretto.data import Batch
 from stretto.nn import GPTConfig
 from stretto.training import graphs
 from stretto.training.engines import build_engine
+from stretto.training.evaluation import scoring
+from tests.nn import dense
 from tests.nn.cases import batch, build
 from tests.ranks import DEVICE, assert_near
 from tests.training.engine_tools import OPTIM, awkward, make_model, mesh_of
@@ -88,6 +90,47 @@ def test_a_graph_replays_on_new_tokens_documents_and_scales(ranks, tp, wire):
     assert count >= 2 and none == 0
     for ours, expected in zip(graphed, plain, strict=True):
         assert_near(ours, expected, 0.02 if DEVICE.type == "cuda" else 1e-12)
+
+
+def test_an_engine_replays_training_and_validation_of_one_shape_apart():
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    config = replace(CONFIG, vocab_size=128)
+
+    def history(graphed):
+        engine = build_engine(
+            make_model(config), awkward, mesh_of(None, 1), OPTIM, dtype=dtype, graphs=graphed
+        )
+        found = []
+        with on_tape(engine.grads) if DEVICE.type == "cpu" else contextlib.nullcontext():
+            for step in range(5):
+                ids = batch(config, 2, 40, seed=step)[0]
+                rows = Batch(ids, ids, torch.tensor([0, 40, 80]))
+                found += [
+                    engine.accumulate(rows, 1 / (step + 70), True),
+                    engine.evaluate(rows),
+                    engine.step(0.01),
+                ]
+        assert not graphed or len(engine.graphs.graphs) == 2
+        return torch.stack(found)
+
+    torch.testing.assert_close(
+        history(True), history(False), rtol=0.02 if DEVICE.type == "cuda" else 1e-5, atol=0
+    )
+
+
+def test_evaluation_is_replayed_even_for_a_model_with_dropout():
+    model, weights = build(None, replace(CONFIG, dropout=0.5), dtype=torch.bfloat16)
+    with (
+        mock.patch.object(graphs, "is_fused", lambda q: True),
+        on_tape([torch.zeros(1)]) if DEVICE.type == "cpu" else contextlib.nullcontext(),
+        mock.patch.object(model, "forward", wraps=model.forward) as passes,
+        scoring(model.eval(), graphs=True) as score,
+    ):
+        for step in range(5):
+            ids, offsets = batch(CONFIG, 2, 40, seed=step)[0], [0, 3 + step, 40, 80]
+            expected = dense.loss(ids, ids, weights, CONFIG, offsets) * 77
+            assert_near(score(Batch(ids, ids, torch.tensor(offsets))), expected, 0.02)
+    assert passes.call_count == graphs.WARM_UP + 1
 
 
 @contextlib.contextmanager

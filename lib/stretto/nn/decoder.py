@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from stretto.nn.sharding import group_of
 from stretto.nn.sublayers import rate
 from stretto.overlap import Packing, Slice, split_batch, split_seq
 from stretto.overlap.slices import Offsets
-from stretto.overlap.steps import RECOMPUTE, Runner, runner
+from stretto.overlap.steps import RECOMPUTE, Runner, compiler_settings, runner
 
 Head = Callable[[int, Tensor], Tensor]
 
@@ -112,16 +113,19 @@ class ContextDecoder(nn.Module):
         tokens = tensor.flatten(0, -2)
         # Without a head the result is ordinary, and the final norm is an ordinary module.
         norm = self.norm if head else None
-        with forward_pass(
-            [self.blocks, self.dropout, *([norm] if norm else [])],
-            [step for block in self.blocks for step in block.steps()],
-            slices,
-            run or self.runner(slices, tensor.dtype, backend),
-            Link(self.group, self.wire, background=len(slices) > 1),
-            from_partial=partial,
-            to_replicated=head is not None,
-            final_norm=norm,
-        ) as schedule:
+        with (
+            compiler_settings() if backend else nullcontext(),
+            forward_pass(
+                [self.blocks, self.dropout, *([norm] if norm else [])],
+                [step for block in self.blocks for step in block.steps()],
+                slices,
+                run or self.runner(slices, tensor.dtype, backend),
+                Link(self.group, self.wire, background=len(slices) > 1),
+                from_partial=partial,
+                to_replicated=head is not None,
+                final_norm=norm,
+            ) as schedule,
+        ):
             tickets = schedule.enter(Partial(tokens) if partial else tokens, rate(self.dropout))
             for block in self.blocks:
                 tickets = block(tickets, schedule=schedule)
@@ -134,7 +138,8 @@ class ContextDecoder(nn.Module):
     def runner(self, slices: Sequence[Slice], dtype: torch.dtype, backend: str | None) -> Runner:
         """How to run a step on these slices."""
         if backend or self.recompute != "none":  # neither may leave anything behind in a slice
-            for rotary in {m.key: m for m in self.blocks.modules() if isinstance(m, Rotary)}.values():
+            within = (module for block in self.blocks for module in block.adopted)
+            for rotary in {m.key: m for m in within if isinstance(m, Rotary)}.values():
                 for slice in slices:
                     rotary.table(slice, dtype)
         return runner(self.recompute if torch.is_grad_enabled() else "none", backend)

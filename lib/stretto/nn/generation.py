@@ -169,7 +169,7 @@ class _Decoder:
         self.positions = torch.tensor(lengths, device=self.device)
         offsets = [0, *itertools.accumulate(lengths)]
         cut = model.decoder.cut(Packing(offsets, offsets), self.device)
-        slices = [_PromptSlice(**vars(slice) | {"varies": True}) for slice in cut]
+        slices = [_PromptSlice(**vars(slice) | {"continued": True, "varies": True}) for slice in cut]
         sizes, owners = [len(slice) for slice in slices], self.rows.repeat_interleave(self.positions)
         last = owners != F.pad(owners[1:], (0, 1), value=-1)
         blocks = model.decoder.blocks

@@ -58,6 +58,8 @@ class Attention(nn.Module):
             q, k = self.query_norm(q), self.key_norm(k)
         if self.rotary is not None:
             q, k = self.rotary(q, context), self.rotary(k, context)
+            if v.requires_grad and self.key_norm is None:
+                v = v.contiguous()  # as a view, it would keep the unturned q and k until backward
         return self.out(context.attend(q, k, v, self.window, rate(self.dropout)).flatten(1))
 
 

@@ -25,7 +25,7 @@ from stretto.ops.products import add_weight_gradient_, product
 
 # Rows in a chunk. They cannot follow the local vocabulary, because all ranks must cut alike.
 CUDA_ROWS, CPU_ROWS = 4096, 512
-_CUDA_ALIGNMENT = 64  # cuBLAS is several times slower on a vocabulary such as 50257
+CUDA_ALIGNMENT = 64  # cuBLAS is several times slower on a vocabulary such as 50257
 
 _c10d = torch.ops._c10d_functional
 
@@ -157,7 +157,7 @@ def _empty_results(
 
 def _padding(weight: Tensor) -> int:
     """Words to add, so that there is at least one, and as many as the matrix product likes."""
-    alignment = _CUDA_ALIGNMENT if weight.is_cuda else 1
+    alignment = CUDA_ALIGNMENT if weight.is_cuda else 1
     return -len(weight) % alignment if len(weight) else alignment
 
 

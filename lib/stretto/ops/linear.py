@@ -17,6 +17,20 @@ _add_op = torch.library.custom_op(
 )
 
 
+@torch.library.custom_op("stretto::product", mutates_args=())
+def _product_op(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return product(x, weight, bias)
+
+
+_product_op.register_fake(F.linear)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The compiler must see torch's own product, to fuse around it, and cannot lower oneDNN's."""
+    hidden = torch.compiler.is_compiling() and suits_onednn(x, weight.shape[0])
+    return (_product_op if hidden else product)(x, weight, bias)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, sink: Sink = None) -> Tensor:
     """`x @ weight.T + bias`, differentiable to any order. Under autocast, autograd gets every gradient."""
     diverted = sink is not None and torch.is_grad_enabled()
@@ -26,7 +40,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, sink: Sink = N
     y = (
         _Linear.apply(tokens, weight, bias, sink)
         if torch.is_grad_enabled()
-        else product(tokens, weight, bias)
+        else _product(tokens, weight, bias)
     )
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
@@ -51,7 +65,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, sink: Sink) -> Tensor:
         ctx.sink = sink
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return product(x, weight, bias)
+        return _product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

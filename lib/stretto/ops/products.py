@@ -22,14 +22,11 @@ _BLOCK = 1 << 18  # elements of a weight gradient that are made and added within
 
 def suits_onednn(x: Tensor, outputs: int) -> bool:
     """Whether oneDNN is the faster kernel for `x [..., in]` times a weight with that many outputs."""
-    return (
-        MKL_IS_SLOW
-        and x.is_cpu
-        and x.dtype == torch.float32
-        and x.numel() >= FEWEST_ROWS * x.shape[-1]
-        and x.numel() * outputs >= LEAST_WORK
-        and torch._C._get_mkldnn_enabled()
-    )
+    if not (MKL_IS_SLOW and x.is_cpu and x.dtype == torch.float32):
+        return False
+    large = x.numel() >= FEWEST_ROWS * x.shape[-1] and x.numel() * outputs >= LEAST_WORK
+    # The compiler cannot read the switch, so compiled code asks again when it runs.
+    return large and bool(torch.compiler.is_compiling() or torch.backends.mkldnn.enabled)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, spare: Tensor | None = None) -> Tensor:

@@ -53,11 +53,8 @@ class Schedule:
         past: Past = ()
         for i, (slice, ticket) in enumerate(zip(self.slices, tickets, strict=True)):
             past = tuple(x[-slice.earlier :] for x in past) if slice.earlier else ()
-            ticket, present = self._advance(i, ticket, past)
-            if slice.earlier and len(present) > len(past):
-                raise StrettoError("A sublayer must make the same calls of its context for every slice.")
+            ticket, past = self._advance(i, ticket, past)
             following.append(ticket)
-            past = present
         self.done += 1
         return tuple(following)
 

@@ -67,7 +67,7 @@ class Packing:
         return [self._slice(a, b, positions[a:b], steady) for a, b in itertools.pairwise(cuts)]
 
     def _slice(self, start: int, stop: int, positions: Tensor, steady: bool) -> "Slice":
-        earlier = start - self.rows[bisect.bisect_right(self.rows, start) - 1]
+        earlier, at_stop = (cut - self.rows[bisect.bisect_right(self.rows, cut) - 1] for cut in (start, stop))
         first = bisect.bisect_right(self.documents, start)
         inner = self.documents[first : bisect.bisect_left(self.documents, stop)]
         queries = np.array([start, *inner, stop]) - start
@@ -81,7 +81,8 @@ class Packing:
             offsets = np.pad(offsets, [(0, 0), (0, room - len(queries))], mode="edge")
             bounds = [min(longest, stop - start), longest, False]
         on_device = upload(torch.from_numpy(offsets.astype(np.int32)), positions.device)
-        return Slice(positions, on_device, torch.from_numpy(np.array(bounds, dtype=np.int64)), earlier)
+        on_host = torch.from_numpy(np.array(bounds, dtype=np.int64))
+        return Slice(positions, on_device, on_host, earlier, continues=earlier > 0, continued=at_stop > 0)
 
 
 @dataclass(eq=False)
@@ -92,6 +93,9 @@ class Slice:
     offsets: Tensor
     bounds: Tensor
     earlier: int  # tokens of its first row that lie in the slices before it
+    # Whether a row crosses its start and its end. Compiled code reads these, and so fits any `earlier`.
+    continues: bool = False
+    continued: bool = False
     varies: bool = False  # whether compiled code should expect other lengths
     tables: dict[str, Tensor] = field(default_factory=dict)  # functions of positions, shared by all layers
 
@@ -124,7 +128,9 @@ class Context:
 
         Those may belong to other documents: a token's own document reaches back `positions` tokens.
         """
-        if self.past:
+        if self.slice.continues:
+            if len(self.present) == len(self.past):
+                raise StrettoError("A sublayer must make the same calls of its context for every slice.")
             x = torch.cat([self.past[len(self.present)], x])
         self.present = (*self.present, x)
         return x

@@ -1,7 +1,8 @@
 """One step of the residual stream on one slice: plain, recomputed or compiled."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from stretto.comm import Partial
 from stretto.overlap.slices import Context, Past, Slice
 
 RECOMPUTE = ("none", "cheap", "full")
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "mkldnn::_linear_pointwise", "stretto::product")
 
 
 class Step(NamedTuple):
@@ -43,14 +45,16 @@ Runner = Callable[[Step, Tensor, Residual | None, Slice, Past], tuple[Tensor, Te
 
 def _update(step: Step, x: Tensor, slice: Slice, past: Past) -> tuple[Tensor, Past]:
     context = slice.context(past)
-    return step.update(x if step.norm is None else step.norm(x), context).term, context.present
+    y = step.update(x if step.norm is None else step.norm(x), context).term
+    # Compiled code would make and add a gradient of zeros for every result that nobody reads.
+    return y, context.present if slice.continued else ()
 
 
 def _is_costly(context: Any, op: Any, *arguments: Any, **options: Any) -> bool:
     if op is torch.ops.stretto.attention.default:
         # Skipping attention that draws random numbers would shift the masks of all later dropout.
         return not arguments[-1]
-    return op.name() in ("aten::mm", "aten::addmm", "aten::_scaled_mm", "mkldnn::_linear_pointwise")
+    return op.name() in _PRODUCTS
 
 
 _keep_products = functools.partial(create_selective_checkpoint_contexts, _is_costly)
@@ -68,6 +72,18 @@ def _unbound(function: Any) -> Any:
     """torch 2.11 does not guard on which method it was given, and would run one step's code for another."""
     is_method = isinstance(function, MethodType)
     return functools.partial(function.__func__, function.__self__) if is_method else function
+
+
+@contextmanager
+def compiler_settings() -> Iterator[None]:
+    """For a pass with compiled steps."""
+    with (
+        # One variant for each kind of step, size of slice and mode soon passes the default of 8.
+        torch._dynamo.config.patch(recompile_limit=128),
+        # Or a later run would trace the linear layers' backward again, before it found their kernels.
+        torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
+    ):
+        yield
 
 
 def _mark_lengths(slice: Slice, *by_token: Tensor | None) -> None:
@@ -103,9 +119,7 @@ def runner(recompute: str, backend: str | None) -> Runner:
         if residual is not None and residual.h is None:  # so that the first block needs no code of its own
             residual = residual._replace(h=torch.zeros_like(x, requires_grad=x.requires_grad))
         _mark_lengths(slice, x, residual.h if residual else None, *past)
-        # One variant for each kind of step, size of slice and mode soon passes the default of 8.
-        with torch._dynamo.config.patch(recompile_limit=128):
-            return compiled(step, x, residual, slice, past)
+        return compiled(step, x, residual, slice, past)
 
     return run_compiled
 

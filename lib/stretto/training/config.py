@@ -96,6 +96,7 @@ class Precision:
 class Passes(Precision):
     micro_batch: int = 8  # most rows per forward pass on one replica
     compile: bool | None = None  # compile the sublayers; null does so for training on a GPU
+    graphs: bool = True  # replay passes from CUDA graphs, where that is safe
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -109,7 +110,6 @@ class Steps(Passes):
     seed: int = 0  # the one seed: initial weights, data order and dropout
     validate_every: int = 500  # steps between validations; the last step always has one; 0 for only that
     recompute: str = "none"  # activations made again in backward, to save memory: none, cheap or full
-    graphs: bool = True  # replay passes from CUDA graphs, where that is safe
     sparse_embedding: bool = False  # replicas send only the touched rows of an untied embedding's gradient
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from stretto.nn import GPTConfig, shards
 from stretto.nn.linear import deal_heads
-from stretto.ops.cross_entropy import CPU_ROWS, CUDA_ROWS
+from stretto.ops.cross_entropy import CPU_ROWS, CUDA_ALIGNMENT, CUDA_ROWS
 from stretto.training.blueprint import Blueprint
 from stretto.training.layout import Layout
 
@@ -70,7 +70,9 @@ def _activations(census: Census, layout: Layout, tokens: int) -> float:
     kept = shape.layers * _block(shape, layout, layout.recompute) + 3 * shape.hidden_size
     words = shape.vocab_size / layout.tp
     logits = min(tokens, CUDA_ROWS if layout.device == "cuda" else CPU_ROWS) * words
-    head_gradient = 0 if census.frozen else 2 * words * shape.hidden_size
+    # The plain engine's head adds its gradient straight to the sums, unless a GPU has to pad its words.
+    direct = not layout.zero and not (layout.device == "cuda" and shape.vocab_size % CUDA_ALIGNMENT)
+    head_gradient = 0 if census.frozen or direct else 2 * words * shape.hidden_size
     in_backward = tokens * _block(shape, layout, "none") * (0.5 if layout.recompute == "none" else 0.75)
     return tokens * kept + head_gradient + max(logits, in_backward)
 
@@ -88,9 +90,9 @@ def _block(shape: GPTConfig, layout: Layout, recompute: str) -> float:
     if recompute == "cheap":
         return inputs + products + (0 if layout.compiled else 2 * hidden)
     normed = steps * hidden if layout.tp == 1 else 0
-    # Left unfused, the gate's activation and the turned queries and keys are tensors of their own.
-    unfused = shape.gated * inner + (shape.positions == "rope") * (q + kv)
-    return inputs + normed + products + inner + (0 if layout.compiled else unfused)
+    unnormed = shape.qk_norm * (q + kv)
+    unfused = 0 if layout.compiled else shape.gated * inner  # the gate's activation, as a tensor of its own
+    return inputs + normed + products + inner + unnormed + unfused
 
 
 def remedy(census: Census, layout: Layout, seq_len: int, capacity: float) -> Layout | None:

@@ -1,6 +1,8 @@
 """The loss over every target of a data set, once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch import Tensor
 from stretto.data import Batch, Rows, prepare, validation_batches
 from stretto.errors import StrettoError
 from stretto.training.config import EvaluateConfig
+from stretto.training.graphs import GraphedPasses, can_capture_forward
 from stretto.training.mesh import Mesh
 from stretto.training.progress import announce
 from stretto.training.weights import Trained
@@ -22,6 +25,17 @@ def mean_loss(summed_loss: Callable[[Batch], Tensor], rows: Rows, micro_batch: i
     return host_sum(mesh, total.item() / mesh.tp)[0] / rows.targets
 
 
+@contextmanager
+def scoring(model: Any, graphs: bool) -> Iterator[Callable[[Batch], Tensor]]:
+    """A function from a batch to its summed loss under the built-in model, which plans on the host."""
+    if not (graphs and can_capture_forward(model.config, model.device, model.head.weight.dtype)):
+        yield lambda batch: model.loss(batch.ids, batch.labels, offsets=batch.offsets, reduction="sum")
+        return
+    passes = GraphedPasses(model)
+    yield lambda batch: passes.evaluate(batch.ids, batch.labels, batch.offsets)
+    passes.release()
+
+
 def evaluate(config: EvaluateConfig) -> float:
     """Report and return the loss on `data.valid`."""
     mesh = build_mesh(config.device, config.parallel)
@@ -31,12 +45,17 @@ def evaluate(config: EvaluateConfig) -> float:
     if rows is None:
         raise StrettoError("There is no data to evaluate on. Name some with data.valid=FILE.")
     model = trained.load(mesh, config.train, config.parallel, compiled=bool(config.train.compile))
-    place = mesh.device if trained.blueprint.target else "cpu"  # GPT plans on the host, and then copies
 
-    def summed_loss(batch: Batch) -> Tensor:
-        return model(batch.ids.to(place), batch.labels.to(place), offsets=batch.offsets, reduction="sum")
+    def of_own_class(batch: Batch) -> Tensor:
+        ids, labels = batch.ids.to(mesh.device), batch.labels.to(mesh.device)
+        return model(ids, labels, offsets=batch.offsets, reduction="sum")
 
-    loss = mean_loss(summed_loss, rows, config.train.micro_batch, mesh)
+    with (
+        nullcontext(of_own_class)
+        if trained.blueprint.target
+        else scoring(model, config.train.graphs) as score
+    ):
+        loss = mean_loss(score, rows, config.train.micro_batch, mesh)
     perplexity = torch.tensor(loss, dtype=torch.float64).exp()  # math.exp would raise where this gives inf
     announce(f"{rows.summary()}\nloss {loss:.6f}, perplexity {perplexity:.3f}")
     return loss

@@ -1,4 +1,4 @@
-"""CUDA graphs: a micro-batch's forward and backward pass, collectives included, as one launch."""
+"""CUDA graphs: a micro-batch's passes, collectives included, as one launch."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -18,11 +18,15 @@ MOST = 32  # graphs; further shapes run plainly
 Replay = Callable[[], Tensor]
 
 
+def can_capture_forward(shape: GPTConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether an evaluation never needs the host."""
+    return is_fused(torch.empty(1, 1, shape.head_size or 0, device=device, dtype=dtype))
+
+
 def can_capture(shape: GPTConfig, recompute: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a pass never needs the host. Dropout and recomputation read and set random state there."""
-    query = torch.empty(1, 1, shape.head_size or 0, device=device, dtype=dtype)
+    """The same for training. Dropout and recomputation read and set random state on the host."""
     dropout = shape.dropout or shape.attention_dropout or shape.embedding_dropout
-    return is_fused(query) and not dropout and recompute == "none"
+    return can_capture_forward(shape, device, dtype) and not dropout and recompute == "none"
 
 
 class Recorder:
@@ -66,7 +70,7 @@ class _Graph(NamedTuple):
 
 
 class GraphedPasses:
-    """Runs forward and backward passes, from a graph once their shape has been seen before.
+    """Runs passes, from a graph once their shape has been seen before.
 
     The model's gradients must be added to memory that stays in place.
     """
@@ -79,16 +83,13 @@ class GraphedPasses:
 
     def __call__(self, ids: Tensor, labels: Tensor, offsets: Tensor, scale: float) -> Tensor:
         """Add the gradient of `scale` times the summed loss, and return that loss."""
-        inputs = self.model.prepare(ids, labels, offsets, steady=True)
-        key = _signature(inputs)
         self.scale.fill_(scale)
-        self.seen[key] += 1
-        if self.seen[key] == WARM_UP + 1 and self._may_capture():
-            self.graphs[key] = _Graph(inputs, self.recorder.capture(lambda: self._run(inputs)))
-        if key not in self.graphs:
-            return self._run(inputs)
-        torch._foreach_copy_(list(self.graphs[key].inputs.tensors()), list(inputs.tensors()))
-        return self.graphs[key].replay().clone()
+        return self._launch(self._add_gradient, ids, labels, offsets)
+
+    @torch.no_grad()
+    def evaluate(self, ids: Tensor, labels: Tensor, offsets: Tensor) -> Tensor:
+        """The summed loss of a model that is in evaluation mode."""
+        return self._launch(self._summed_loss, ids, labels, offsets)
 
     def release(self) -> None:
         """Drop the graphs. NCCL cannot shut a group down while a graph of its collectives exists."""
@@ -96,13 +97,29 @@ class GraphedPasses:
         self.seen.clear()
         self.recorder = Recorder()
 
+    def _launch(
+        self, work: Callable[[Inputs], Tensor], ids: Tensor, labels: Tensor, offsets: Tensor
+    ) -> Tensor:
+        inputs = self.model.prepare(ids, labels, offsets, steady=True)
+        key = work.__name__, _signature(inputs)
+        self.seen[key] += 1
+        if self.seen[key] == WARM_UP + 1 and self._may_capture():
+            self.graphs[key] = _Graph(inputs, self.recorder.capture(lambda: work(inputs)))
+        if key not in self.graphs:
+            return work(inputs)
+        torch._foreach_copy_(list(self.graphs[key].inputs.tensors()), list(inputs.tensors()))
+        return self.graphs[key].replay().clone()
+
     def _may_capture(self) -> bool:
         if self.graphs:
             return len(self.graphs) < MOST
         return everywhere(self.recorder.has_room(), self.model.group.process_group, self.model.device)
 
-    def _run(self, inputs: Inputs) -> Tensor:
+    def _add_gradient(self, inputs: Inputs) -> Tensor:
         return self.model.add_gradient(inputs, self.scale)
+
+    def _summed_loss(self, inputs: Inputs) -> Tensor:
+        return self.model(inputs, reduction="sum")
 
 
 def _signature(inputs: Inputs) -> Hashable:

@@ -83,6 +83,12 @@ class PlainEngine(Engine):
             grad.zero_()
         return norm
 
+    def evaluate(self, batch: Batch) -> Tensor:
+        if not self.graphs:
+            return super().evaluate(batch)
+        with self._evaluating():
+            return self.graphs.evaluate(batch.ids, batch.labels, batch.offsets)
+
     def publish(self) -> None:
         for partition, weight in zip(self.partitions, self.weights, strict=True):
             weight.copy_(partition.master)
