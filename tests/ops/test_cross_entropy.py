@@ -14,7 +14,7 @@ from tests.ranks import DEVICE, assert_near
 
 
 def chunks_of(rows):
-    return mock.patch.multiple(cross_entropy, CPU_ROWS=rows, CUDA_ROWS=rows)
+    return mock.patch.multiple(cross_entropy, CPU_ROWS=rows, CUDA_ROWS=rows, _FEW_WORDS=0)
 
 
 def problem(n=11, words=13, dtype=torch.float64, seed=0):

@@ -1,6 +1,5 @@
 """The ranks that share a layer."""
 
-from functools import cached_property
 from typing import Any, TypeAlias, TypeVar, Union
 
 import torch
@@ -34,14 +33,10 @@ class Group:
         self.process_group: dist.ProcessGroup | None = source
         self.rank: int = 0 if source is None else source.rank()
         self.size: int = 1 if source is None else source.size()
+        self.streams: dict[torch.device, Any] = {}  # the side stream that carries its exchanges
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self  # a copy of a model talks to the same ranks
-
-    @cached_property
-    def streams(self) -> dict[torch.device, Any]:
-        """The side stream that carries this group's exchanges, by device."""
-        return {}
 
     def move(self, x: Tensor, how: Move) -> Tensor:
         return x if self.size == 1 else move(x, how, self.process_group)

@@ -54,6 +54,11 @@ def _tiles(offsets: Tensor, window: int, fused: bool) -> Iterator[Tile]:
         q, k = q + runs * n, k + runs * m
 
 
+def _dense_heads(x: Tensor) -> Tensor:
+    """The CPU kernel takes any strides but the last."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 def _mask(q: Tensor, k: Tensor, window: int) -> Tensor:
     n, m = q.shape[-2], k.shape[-2]
     mask = q.new_full((n, m), -torch.inf).triu(m - n + 1)
@@ -93,7 +98,7 @@ def forward(
     out = q.new_empty(q.shape)
     lse = q.new_zeros((q.shape[1], q.shape[0]), dtype=torch.promote_types(q.dtype, torch.float32))
     state = torch.randint(2**62, (2,), device=q.device) if dropout else q.new_zeros(2, dtype=torch.int64)
-    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    q, k, v = map(_dense_heads, (q, k, v))
     for i, tile in enumerate(_tiles(offsets, window, fused) if q.numel() else ()):
         operands = tile.operands(q, k, v)
         if fused:
@@ -123,7 +128,7 @@ def backward(
     if not q.numel():  # a rank without heads stays connected to the graph
         return (grad + q).contiguous(), (k * 0).contiguous(), (v * 0).contiguous()
     fused = q.is_cpu and not dropout and not differentiable
-    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    q, k, v = map(_dense_heads, (q, k, v))
     tiles = list(_tiles(offsets, window, fused))
     sums = k.dtype if all(tile.square for tile in tiles) else lse.dtype  # other tiles share keys
     dq, dk, dv = q.new_empty(q.shape), k.new_zeros(k.shape, dtype=sums), v.new_zeros(v.shape, dtype=sums)

@@ -23,8 +23,7 @@ from stretto.ops.dispatch import autocast_like_linear
 from stretto.ops.moves import SUM, move
 from stretto.ops.products import add_weight_gradient_, product
 
-# Rows in a chunk. They cannot follow the local vocabulary, because all ranks must cut alike.
-CUDA_ROWS, CPU_ROWS = 4096, 512
+CUDA_ROWS, CPU_ROWS, _FEW_WORDS = 4096, 512, 4096
 CUDA_ALIGNMENT = 64  # cuBLAS is several times slower on a vocabulary such as 50257
 
 _c10d = torch.ops._c10d_functional
@@ -168,11 +167,16 @@ def _padded(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]
     return F.pad(weight, (0, 0, 0, extra)), None if bias is None else F.pad(bias, (0, extra))
 
 
+def chunk_rows(cuda: bool, words: int | None) -> int:
+    """More for a small vocabulary. A group passes None: its shares differ, and all ranks must cut alike."""
+    return (CUDA_ROWS if cuda else CPU_ROWS) * max(1, _FEW_WORDS // words if words else 1)
+
+
 def _chunks(
     x: Tensor, weight: Tensor, bias: Tensor | None, words: int, columns: Tensor, group: str | None
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each chunk's rows, its logits (in a buffer that is reused) and its statistics over all ranks."""
-    size = CUDA_ROWS if x.is_cuda else CPU_ROWS
+    size = chunk_rows(x.is_cuda, None if group else len(weight))
     starts = range(0, len(x), size)
     # In a group, stay one chunk ahead, so that its product hides the previous chunk's collective.
     buffers = [x.new_empty(min(size, len(x)), len(weight)) for _ in starts[: 2 if group else 1]]

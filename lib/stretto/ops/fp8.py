@@ -79,7 +79,8 @@ def _scale(x: Tensor, dtype: torch.dtype) -> Tensor:
 
     A power of two changes no mantissa, so how a value rounds does not depend on its slice or shard.
     """
-    least = x.abs().amax().float() / torch.finfo(dtype).max
+    # Row by row, the maximum fuses with whatever made `x`; at once, a gate's gradient would be read again.
+    least = x.abs().amax(1).amax().float() / torch.finfo(dtype).max
     return least.clamp(min=torch.finfo(torch.float32).tiny).log2().ceil().exp2()
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from stretto.nn import GPTConfig, shards
 from stretto.nn.linear import deal_heads
-from stretto.ops.cross_entropy import CPU_ROWS, CUDA_ALIGNMENT, CUDA_ROWS
+from stretto.ops.cross_entropy import CUDA_ALIGNMENT, chunk_rows
 from stretto.training.blueprint import Blueprint
 from stretto.training.layout import Layout
 
@@ -69,9 +69,10 @@ def _activations(census: Census, layout: Layout, tokens: int) -> float:
     shape = census.blueprint.architecture
     kept = shape.layers * _block(shape, layout, layout.recompute) + 3 * shape.hidden_size
     words = shape.vocab_size / layout.tp
-    logits = min(tokens, CUDA_ROWS if layout.device == "cuda" else CPU_ROWS) * words
+    cuda = layout.device == "cuda"
+    logits = min(tokens, chunk_rows(cuda, shape.vocab_size if layout.tp == 1 else None)) * words
     # The plain engine's head adds its gradient straight to the sums, unless a GPU has to pad its words.
-    direct = not layout.zero and not (layout.device == "cuda" and shape.vocab_size % CUDA_ALIGNMENT)
+    direct = not layout.zero and not (cuda and shape.vocab_size % CUDA_ALIGNMENT)
     head_gradient = 0 if census.frozen or direct else 2 * words * shape.hidden_size
     in_backward = tokens * _block(shape, layout, "none") * (0.5 if layout.recompute == "none" else 0.75)
     return tokens * kept + head_gradient + max(logits, in_backward)

@@ -1,5 +1,6 @@
 """Joining the ranks that a launcher started, each on its own device."""
 
+import ctypes
 import os
 import threading
 import time
@@ -49,6 +50,8 @@ def build_mesh(device_name: str, parallel: TensorParallel) -> Mesh:
 def joined(device_name: str, parallel: TensorParallel) -> Iterator[None]:
     """Be in the launcher's world. One process, or a world that the caller has set up, is left as it is."""
     device, timeout = choose_device(device_name), timedelta(seconds=parallel.timeout)
+    if device.type == "cpu":
+        _keep_freed_memory()
     if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
         yield
         return
@@ -60,6 +63,13 @@ def joined(device_name: str, parallel: TensorParallel) -> Iterator[None]:
         yield
     # Not after an error: that would wait for collectives which the other ranks may never finish.
     dist.destroy_process_group()
+
+
+def _keep_freed_memory() -> None:
+    """glibc would return a pass's activations to the system, and the next pass would fault them in again."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    for option, size in ((trim_threshold, 1 << 30), (mmap_threshold, 1 << 25)):
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def _name_attempt(store: dist.Store, rank: int, world: int) -> str:
