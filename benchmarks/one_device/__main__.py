@@ -5,67 +5,99 @@ torchtitan==0.2.2 and flash-attn. Further arguments, such as train.recompute=che
 """
 
 import argparse
+import math
 import re
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 
 import torch
 
 from benchmarks.one_device import cases
 from benchmarks.one_device.cases import Case
-from benchmarks.one_device.contenders import contenders, measure
+from benchmarks.one_device.clock import Result
+from benchmarks.one_device.contenders import SAME_PRODUCTS, STRETTO, Contender, contenders, measure
+
+
+@dataclass
+class Record:
+    """A contender's rounds. The first starts with no compiled kernels, and the others find its."""
+
+    contender: Contender
+    results: list[Result] = field(default_factory=list)
+    first_steps: list[float] = field(default_factory=list)
+    absence: str | None = None
+
+    @property
+    def rate(self) -> float:
+        return median(result.tokens_per_s for result in self.results)
+
+
+def race(case: Case, args: argparse.Namespace, wide: bool) -> list[Record]:
+    """The contenders take turns, so that a machine's drift touches all alike."""
+    records = [
+        Record(contender)
+        for contender in contenders(case, tuple(args.overrides))
+        if re.search(args.contenders, contender.name) and not (wide and contender.fp8)
+    ]
+    rounds = args.rounds or (1 if case.gpu else 3)
+    preloaded = wide and not case.gpu  # a process that has touched CUDA cannot fork
+    with tempfile.TemporaryDirectory() as caches:
+
+        def run(i: int, case: Case) -> Result | None:
+            outcome = measure(records[i].contender, case, Path(caches, str(i)), args.log, preloaded)
+            if isinstance(outcome, str):
+                records[i].absence = outcome
+                return None
+            records[i].first_steps.append(outcome[1])
+            return outcome[0]
+
+        for _ in range(rounds):
+            for i, record in enumerate(records):
+                if not record.absence and (result := run(i, case)):
+                    record.results.append(result)
+        for i, record in enumerate(records):
+            if rounds == 1 and not wide and record.contender.ours and not record.absence:
+                run(i, replace(case, warmup=1, steps=1))
+    return records
 
 
 def headline_table(case: Case, args: argparse.Namespace) -> None:
     print(f"\n## {case}\n")
-    print("| Set-up | Tokens/s | Stretto's speed-up | Peak GiB | First step, s |\n|---|--:|--:|--:|--:|")
+    print("| Set-up | Tokens/s | Stretto's speed-up | Peak GiB | First step, s: cold / warm |")
+    print("|---|--:|--:|--:|--:|")
     ours: dict[bool, float] = {}  # tokens/s, without and with fp8
-    for contender in contenders(case, tuple(args.overrides)):
-        if not re.search(args.contenders, contender.name):
+    for record in race(case, args, wide=False):
+        contender = record.contender
+        if record.absence:
+            print(f"| {contender.name} | {record.absence} | | | |")
             continue
-        with tempfile.TemporaryDirectory() as cache:
-            outcome = measure(contender, case, Path(cache), args.log)
-            if isinstance(outcome, str):
-                print(f"| {contender.name} | {outcome} | | | |", flush=True)
-                continue
-            result, seconds = outcome
-            first = f"{seconds:.1f}"
-            if contender.ours:
-                ours[contender.fp8] = result.tokens_per_s
-            if contender.ours and case.gpu:  # once more, now that its kernels are cached
-                warm = measure(contender, replace(case, warmup=1, steps=1), Path(cache), args.log)
-                first += f" cold, {warm if isinstance(warm, str) else f'{warm[1]:.1f}'} warm"
-        rate = result.tokens_per_s
-        gain = f"{ours[contender.fp8] / rate:.2f}" if contender.fp8 in ours and not contender.ours else ""
-        print(f"| {contender.name} | {rate:,.0f} | {gain} | {result.memory_gib:.1f} | {first} |", flush=True)
+        if contender.ours:
+            ours.setdefault(contender.fp8, record.rate)
+        gain = f"{ours[contender.fp8] / record.rate:.2f}" if contender.fp8 in ours else ""
+        memory = max(result.memory_gib for result in record.results)
+        first = " / ".join(f"{seconds:.1f}" for seconds in record.first_steps[:2])
+        print(f"| {contender.name} | {record.rate:,.0f} | {gain} | {memory:.1f} | {first} |", flush=True)
 
 
 def wide_table(rows: list[Case], args: argparse.Namespace) -> None:
     print("\n## Other shapes and tasks, in tokens/s\n")
-    print("| Model | Task | Stretto | Best peer | Speed-up | Best peer's set-up |\n|---|---|--:|--:|--:|---|")
-    notes: dict[str, None] = {}
+    print("| Model | Task | Stretto | Best peer | Speed-up | Without oneDNN | Against eager | Which peer |")
+    print("|---|---|--:|--:|--:|--:|--:|---|")
+    notes: set[str] = set()
     for case in rows:
-        rates = {}
-        for contender in contenders(case, tuple(args.overrides)):
-            if contender.fp8 or not re.search(args.contenders, contender.name):
-                continue
-            if contender.options.get("compiled") and not (case.gpu or args.compile_wide):
-                notes[f"{contender.name}: skipped on a CPU without --compile-wide"] = None
-                continue
-            with tempfile.TemporaryDirectory() as cache:  # a process that has touched CUDA cannot fork
-                outcome = measure(contender, case, Path(cache), args.log, preloaded=not case.gpu)
-            if isinstance(outcome, str):
-                where = f" on {case.name}, {case.task}" if outcome.startswith("failed") else ""
-                notes[f"{contender.name}{where}: {outcome}"] = None
-            else:
-                rates[contender.name] = outcome[0].tokens_per_s
-        ours = rates.pop("Stretto", float("nan"))
-        name, best = max(rates.items(), key=lambda item: item[1], default=("none", float("nan")))
+        records = race(case, args, wide=True)
+        for record in (record for record in records if record.absence):
+            where = f" on {case.name}, {case.task}" if str(record.absence).startswith("failed") else ""
+            notes.add(f"{record.contender.name}{where}: {record.absence}")
+        rates = {record.contender.name: record.rate for record in records if not record.absence}
+        ours, same = (rates.pop(name, math.nan) for name in (STRETTO, SAME_PRODUCTS))
+        name, best = max(rates.items(), key=lambda item: item[1], default=("none", math.nan))
+        eager = rates.get("transformers", math.nan)
         model = case if case.task == "training" else ""
-        print(
-            f"| {model} | {case.task} | {ours:,.0f} | {best:,.0f} | {ours / best:.2f} | {name} |", flush=True
-        )
+        ratios = f"{ours / best:.2f} | {same / best:.2f} | {ours / eager:.2f}"
+        print(f"| {model} | {case.task} | {ours:,.0f} | {best:,.0f} | {ratios} | {name} |", flush=True)
     print("".join(f"\n- {note}" for note in sorted(notes)))
 
 
@@ -79,9 +111,7 @@ def main() -> None:
         "--cases", default="", help="a regular expression for 'NAME, TASK', such as 'Llama|prompt'"
     )
     parser.add_argument("--contenders", default="", help="a regular expression for the set-ups")
-    parser.add_argument(
-        "--compile-wide", action="store_true", help="compile peers in the last table on a CPU too"
-    )
+    parser.add_argument("--rounds", type=int, help="medians are taken; 1 on a GPU and 3 on a CPU by default")
     parser.add_argument(
         "--log", type=Path, default=Path("runs/one_device.log"), help="for the contenders' output"
     )

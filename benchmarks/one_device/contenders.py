@@ -17,6 +17,9 @@ import torch
 from benchmarks.one_device.cases import Case
 from benchmarks.one_device.clock import Result
 from stretto.hf.config import write_config
+from stretto.ops.products import MKL_IS_SLOW
+
+STRETTO, SAME_PRODUCTS = "Stretto", "Stretto, without oneDNN"
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,14 @@ class Contender:
 
 
 def contenders(case: Case, overrides: tuple[str, ...]) -> list[Contender]:
-    ours = Contender("Stretto", "ours:run", {"overrides": overrides})
+    ours = [Contender(STRETTO, "ours:run", {"overrides": overrides})]
+    if MKL_IS_SLOW and not case.gpu:  # to show what is owed to that one kernel
+        ours.append(Contender(SAME_PRODUCTS, "ours:run", {"overrides": overrides, "onednn": False}))
     liger = {"needs": ("gpu", "liger_kernel"), "families": ("llama", "qwen3")}
     if case.task == "chat":
         packed = {"padding_free": True, "liger": True}
         return [
-            ours,
+            *ours,
             Contender("Trainer, defaults", "hf:trainer"),
             Contender("Trainer, padding-free, SDPA", "hf:trainer", {"padding_free": True}),
             *(
@@ -67,7 +72,7 @@ def contenders(case: Case, overrides: tuple[str, ...]) -> list[Contender]:
             ),
         ]
     everyone = [
-        ours,
+        *ours,
         Contender("transformers", "hf:loop"),
         Contender("transformers, compiled", "hf:loop", {"compiled": True}),
         Contender("transformers, Liger", "hf:loop", {"liger": True}, **liger),

@@ -14,10 +14,11 @@ import torch
 from benchmarks.one_device import data
 from benchmarks.one_device.cases import Case
 from benchmarks.one_device.clock import Clock, Result
-from stretto.data import Loader, load_tokenizer, prepare
+from stretto.data import Batch, Loader, load_tokenizer, prepare
 
 
-def run(case: Case, folder: Path, overrides: tuple[str, ...] = ()) -> Result:
+def run(case: Case, folder: Path, overrides: tuple[str, ...] = (), onednn: bool = True) -> Result:
+    torch.backends.mkldnn.enabled = onednn
     return train(case, folder, overrides) if case.task in ("training", "chat") else infer(case)
 
 
@@ -63,15 +64,18 @@ def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
 @torch.no_grad()
 def infer(case: Case) -> Result:
     from stretto.hf import GPT
+    from stretto.training.evaluation import scoring
 
     dtype = torch.bfloat16 if case.gpu else torch.float32
     model, clock = GPT(case.config, device=case.device, dtype=dtype, compiled=case.gpu).eval(), Clock(case)
     batches = data.batches(case)
     prompts = batches.tolist()
-    for step, ids in enumerate(batches):
-        if case.task == "evaluation":
-            model.loss(ids, ids)
-        else:
-            list(model.generate(prompts[step], max_new_tokens=1))
-        clock.tick(ids.numel())
+    offsets = torch.arange(case.rows + 1) * case.length
+    with scoring(model, graphs=True) as score:  # as `stretto.evaluate train.compile=true` has it
+        for step, ids in enumerate(batches):
+            if case.task == "evaluation":
+                score(Batch(ids, ids, offsets))
+            else:
+                list(model.generate(prompts[step], max_new_tokens=1))
+            clock.tick(ids.numel())
     return clock.result()
