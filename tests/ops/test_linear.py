@@ -78,14 +78,27 @@ def test_onednn_leaves_refusals_casts_and_its_switch_to_torch():
 
 
 @needs_onednn
-def test_only_wanted_gradients_are_computed():
-    x, weight, _ = (x.float() for x in problem())
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_only_wanted_gradients_are_computed(wanted):
+    leaves = [x.detach().float().requires_grad_() for x in problem((9,))[:2]]
     with always_onednn():
-        y = linear(x, weight)
+        y = linear(*leaves)
         with Calls() as calls:
-            torch.autograd.grad(y.sum(), x)
-    assert calls.names.count("mkldnn::_linear_pointwise") == 1
-    assert "stretto::add_weight_gradient_" not in calls.names
+            torch.autograd.grad(y.sum(), leaves[wanted])
+    kernels = ["mkldnn::_linear_pointwise", "stretto::add_weight_gradient_"]
+    assert [name for name in calls.names if name in kernels] == [kernels[wanted]]
+
+
+@needs_onednn
+def test_a_result_needs_no_autograd_and_can_be_changed_in_place():
+    for shape in ((), (9,), (2, 5)):
+        inputs = problem(shape)
+        expected = F.linear(*inputs).relu()
+        with always_onednn():
+            with torch.no_grad():
+                assert_near(linear(*(x.float() for x in inputs)).relu_(), expected, 1e-5)
+            found = linear(*(x.float() for x in inputs)).relu_()
+        assert_near(*(torch.autograd.grad(y.sum(), inputs[1])[0] for y in (found, expected)), 1e-5)
 
 
 def check_model(group, name, options):

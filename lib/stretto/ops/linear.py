@@ -1,6 +1,6 @@
 """A linear layer whose weight gradient can be added, within its product, to a sum that the caller keeps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,13 +36,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, sink: Sink = N
     diverted = sink is not None and torch.is_grad_enabled()
     if not (diverted or suits_onednn(x, weight.shape[0])) or not _is_plain(x, weight):
         return F.linear(x, weight, bias)
-    tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
-    y = (
-        _Linear.apply(tokens, weight, bias, sink)
-        if torch.is_grad_enabled()
-        else _product(tokens, weight, bias)
-    )
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+    if not torch.is_grad_enabled():
+        return _product(x, weight, bias)
+    if x.dim() == 2:
+        return _Linear.apply(x, weight, bias, sink)
+    tokens = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return _Linear.apply(tokens, weight, bias, sink).view(*x.shape[:-1], weight.shape[0])
 
 
 def _is_plain(x: Tensor, weight: Tensor) -> bool:
@@ -70,7 +69,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), sink = ctx.saved_tensors, ctx.sink
-        for_x, for_weight = _wanted(ctx)
+        for_x, for_weight = _is_wanted(ctx, 0), _is_wanted(ctx, 1)
         dx = linear(grad, weight.T) if for_x else None
         dw = weight_gradient(grad, x) if for_weight and sink is None else None
         if for_weight and isinstance(sink, Tensor):
@@ -80,11 +79,11 @@ class _Linear(torch.autograd.Function):
         return dx, dw, grad.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
-def _wanted(ctx: Any) -> Sequence[bool]:
-    """Whether this backward pass goes on to the first two inputs. The engine will not say so of a leaf."""
-    if torch.compiler.is_compiling():
-        return ctx.needs_input_grad[:2]
-    return [
-        node is not None and (hasattr(node, "variable") or torch._C._will_engine_execute_node(node))
-        for node, _ in ctx.next_functions[:2]
-    ]
+def _is_wanted(ctx: Any, index: int) -> bool:
+    """Whether this backward pass goes on to an input. `needs_input_grad` speaks of all passes."""
+    if torch.compiler.is_compiling() or not ctx.needs_input_grad[index]:
+        return ctx.needs_input_grad[index]
+    try:
+        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
+    except RuntimeError:  # it refuses to answer for a leaf whose gradient `autograd.grad` is to return
+        return True

@@ -101,10 +101,11 @@ class _Probe:
         run = self.decoder.runner(slices, self.x.dtype, None)
 
         def forward(x: Tensor) -> Tensor:
-            schedule, tickets = Schedule(steps, slices, run), (x,)
+            schedule = Schedule(steps, slices, run)
+            tickets = schedule.enter(x, 0.0)
             for block in self.decoder.blocks:
                 tickets = block(tickets, schedule=schedule)
-            return tickets[0]
+            return next(schedule.leave(tickets))
 
         return self._trial(forward)
 
