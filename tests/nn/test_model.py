@@ -248,3 +248,11 @@ def repeated_id_gradient(group, sparse):
 def test_a_common_tokens_gradient_is_not_lost_in_bf16(ranks, sparse):
     assert ranks.run(1, repeated_id_gradient, sparse) == [[4096, 0]]
     assert ranks.run(2, repeated_id_gradient, sparse) == [[4096], [0]]
+
+
+def test_full_recomputation_keeps_one_hidden_state_a_sublayer_even_with_dropout():
+    blocks = [nn.build_block(nn.GPTConfig(23, 8, 3, 2, dropout=0.5)) for _ in range(3)]
+    kept = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.setdefault(x.data_ptr(), x), lambda x: x):
+        nn.ContextDecoder(blocks, recompute="full")(torch.randn(1, 5, 8))
+    assert [x.shape for x in kept.values()] == [(5, 8)] * 6

@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 from stretto import StrettoError, nn
+from tests.nn import dense
 from tests.nn.cases import assert_gradients, batch, build, gradients, loaded, randn
 from tests.nn.test_own_sublayers import Shift
 from tests.ranks import DEVICE, assert_near
@@ -274,3 +275,16 @@ def count_tensors_after_steps(group):
 def test_steps_leave_no_tensors_for_the_cycle_collector(ranks):
     for counts in ranks.run(2, count_tensors_after_steps):
         assert counts[-1] <= counts[0] + 2  # the back end may still hold its last message
+
+
+class HalvedHead(nn.VocabParallelHead):
+    def forward(self, x, targets=None, *, replicated=False):
+        return super().forward(x / 2, targets, replicated=replicated)
+
+
+def test_a_head_of_the_users_own_takes_the_documented_arguments():
+    model, weights = build(None, "gptj")
+    model.head.__class__ = HalvedHead
+    ids, labels = batch(model.config)
+    halved = weights | {"head.weight": weights["head.weight"] / 2}
+    assert_near(model.loss(ids, labels), dense.loss(ids, labels, halved, model.config), 1e-10)

@@ -186,3 +186,15 @@ def test_blocks_share_compiled_steps_and_documents_never_recompile(ranks):
     assert ranks.run(1, check_no_recompilation, "gpt2", 2, "cheap") == [2]  # attention and feed-forward
     assert ranks.run(1, check_no_recompilation, "llama", 2, "none") == [2]
     assert ranks.run(2, check_no_recompilation, "gptj", 1, "full") == [2, 2]  # a first slice and a later one
+
+
+def check_fsdp_policies(group):
+    model, weights = build(None, "gpt2")
+    replicas = init_device_mesh(DEVICE.type, (4,))
+    for block, dtype in zip(model.decoder.blocks, (torch.float64, torch.float32), strict=True):
+        fully_shard(block, mesh=replicas, mp_policy=MixedPrecisionPolicy(dtype, output_dtype=torch.float64))
+    check_loss(fully_shard(model, mesh=replicas), weights, *batch(model.config), tolerance=1e-4)
+
+
+def test_fsdp_casts_the_whole_residual_stream_between_blocks(ranks):
+    ranks.run(4, check_fsdp_policies)

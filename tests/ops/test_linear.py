@@ -5,8 +5,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
+from stretto.nn import ColumnParallelLinear
 from stretto.ops import products
 from stretto.ops.linear import linear
 from tests.nn.cases import batch, build, check_loss, randn
@@ -57,7 +61,7 @@ def test_onednn_gives_the_plain_result_and_derivatives(layout, shape):
     inputs = problem(shape)
     with always_onednn(), Calls() as calls:
         found = derivatives(linear, [LAYOUTS[layout](x.float()) for x in inputs])
-    assert "mkldnn::_linear_pointwise" in calls.names
+    assert "stretto::product" in calls.names
     for ours, expected in zip(found, derivatives(F.linear, inputs), strict=True):
         assert_near(ours, expected, 1e-5)
 
@@ -74,7 +78,7 @@ def test_onednn_leaves_refusals_casts_and_its_switch_to_torch():
             assert linear(x, weight, bias).dtype == torch.bfloat16
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
             assert_near(linear(x, weight, bias), F.linear(x, weight, bias), 0)
-    assert "mkldnn::_linear_pointwise" not in calls.names
+    assert "stretto::product" not in calls.names
 
 
 @needs_onednn
@@ -85,7 +89,7 @@ def test_only_wanted_gradients_are_computed(wanted):
         y = linear(*leaves)
         with Calls() as calls:
             torch.autograd.grad(y.sum(), leaves[wanted])
-    kernels = ["mkldnn::_linear_pointwise", "stretto::add_weight_gradient_"]
+    kernels = ["stretto::product", "stretto::weight_gradient"]
     assert [name for name in calls.names if name in kernels] == [kernels[wanted]]
 
 
@@ -99,6 +103,58 @@ def test_a_result_needs_no_autograd_and_can_be_changed_in_place():
                 assert_near(linear(*(x.float() for x in inputs)).relu_(), expected, 1e-5)
             found = linear(*(x.float() for x in inputs)).relu_()
         assert_near(*(torch.autograd.grad(y.sum(), inputs[1])[0] for y in (found, expected)), 1e-5)
+
+
+def tangent(layer, x):
+    with torch.no_grad(), forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def through_a_captured_forward_pass(layer, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(make_fx(layer)(x)(x).sin().sum(), x)[0]
+
+
+def counted(layer, x):
+    with FlopCounterMode(display=False) as counter:
+        layer(x.clone().requires_grad_()).sum().backward()
+    return counter.get_total_flops()
+
+
+def twice_through_dynamo(layer, x):
+    x = x.clone().requires_grad_()
+    (first,) = torch.autograd.grad(torch.compile(layer, backend="eager")(x).sin().sum(), x, create_graph=True)
+    return torch.autograd.grad(first.square().sum(), layer.weight)[0]
+
+
+def exported(layer, x):
+    program = torch.export.export(layer, (x,))
+    assert "stretto" not in program.graph_module.code
+    return program.module()(x)
+
+
+TRANSFORMS = {
+    "grad": lambda layer, x: torch.func.grad(lambda x: layer(x).sin().sum())(x),
+    "vmap": lambda layer, x: torch.vmap(layer)(x.expand(2, -1, -1)),
+    "batched": lambda layer, x: torch.autograd.grad(
+        layer(x), layer.weight, randn(2, 9, 150).float(), is_grads_batched=True
+    )[0],
+    "trace": lambda layer, x: torch.jit.trace(layer, x)(x),
+    **{
+        f.__name__: f
+        for f in (tangent, through_a_captured_forward_pass, counted, twice_through_dynamo, exported)
+    },
+}
+
+
+@needs_onednn
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_torchs_transforms_give_what_they_give_for_its_own_layer(name):
+    ours, theirs, x = ColumnParallelLinear(7, 150), torch.nn.Linear(7, 150), randn(9, 7).float()
+    ours.weight, ours.bias = theirs.weight, theirs.bias
+    with always_onednn():
+        assert_near(TRANSFORMS[name](ours, x), TRANSFORMS[name](theirs, x), 1e-4)
 
 
 def check_model(group, name, options):

@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 
 from stretto.nn import LanguageModel
 from stretto.training.engines import build_engine, plain
-from tests.ranks import assert_near
+from tests.ranks import DEVICE, assert_near
 from tests.training.engine_tools import (
     GPT2,
     LLAMA,
@@ -52,6 +52,18 @@ def test_only_the_embedding_makes_a_gradient_of_its_own(ranks, size, tp, options
     results, shapes = zip(*ranks.run(size, through_autograd, tp, options), strict=True)
     assert_matches(results, reference(UNTIED, 2))
     assert set().union(*shapes) == {(128 // tp, UNTIED.hidden_size)}
+
+
+@pytest.mark.parametrize("dropout", [{}, {"attention_dropout": 0.2}, {"dropout": 0.2}], ids=str)
+@pytest.mark.parametrize("recompute", ["none", "cheap", "full"])
+def test_compiled_steps_may_recompute_what_is_random(recompute, dropout):
+    config = dataclasses.replace(GPT2, block="parallel_one_norm", **dropout)
+    found, expected = (
+        train(make_engine(None, 1, 0, config, slices=2, **options), range(2))
+        for options in ({"compiled": "aot_eager", "recompute": recompute}, {})
+    )
+    # A GPU's compiled dropout draws other masks.
+    assert_near(found, expected, 0.2 if dropout and DEVICE.type == "cuda" else 1e-4)
 
 
 def test_inductor_adds_in_place_and_fuses_the_residual_with_the_norm():

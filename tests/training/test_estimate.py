@@ -20,7 +20,7 @@ SHAPE = (
 
 @pytest.fixture(autouse=True)
 def plain_products():
-    """As on a GPU: oneDNN has buffers of its own, and the flop counter does not see it."""
+    """As on a GPU: oneDNN has buffers of its own."""
     with mock.patch.object(products, "MKL_IS_SLOW", False):
         yield
 

@@ -116,7 +116,7 @@ class DecoderBlockBase(nn.Module):
     def forward(self, x: Any, offsets: Offsets = None, *, schedule: Schedule | None = None) -> Any:
         """On its own: `x [batch, seq, hidden]` to the same, with blocking collectives.
 
-        A decoder calls it once a pass, with its schedule and one ticket for each slice.
+        A decoder calls it once a pass, with its schedule and the tickets of all slices.
         """
         if schedule is not None:
             return self._advance(x, schedule)

@@ -81,7 +81,6 @@ class ContextDecoder(nn.Module):
         *,
         slices: Sequence[Slice] | None = None,
         head: Head | None = None,
-        run: Runner | None = None,
     ) -> Any:
         """`x [batch, seq, hidden]` or `[tokens, hidden]`, to the same shape.
 
@@ -89,11 +88,10 @@ class ContextDecoder(nn.Module):
 
         To overlap a model's two ends as well, pass an embedding's `Partial` as `x`, and a function
         `head(i, x_i)`. It gets each slice as it arrives, replicated, and its results are returned
-        in a list. `slices` are the result of `cut`, if the caller needed them first. A caller that
-        runs the steps its own way, with `run`, also calls `adopt` itself.
+        in a list. `slices` are the result of `cut`, if the caller needed them first.
         """
         backend = self.backend or ("inductor" if torch.compiler.is_compiling() else None)
-        return self._forward(x, offsets, slices, head, run, backend)
+        return self._forward(x, offsets, slices, head, backend)
 
     @torch._disable_dynamo  # the steps are compiled one by one, between the collectives
     def _forward(
@@ -102,9 +100,9 @@ class ContextDecoder(nn.Module):
         offsets: Offsets,
         slices: Sequence[Slice] | None,
         head: Head | None,
-        run: Runner | None,
         backend: str | None,
     ) -> Any:
+        run = slices[0].run if slices else None
         if run is None:
             self.adopt()
         partial = isinstance(x, Partial)

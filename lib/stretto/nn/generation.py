@@ -13,7 +13,7 @@ from stretto.errors import StrettoError
 from stretto.nn.vocabulary import check_ids
 from stretto.overlap import Context, Packing, Slice
 from stretto.overlap.slices import Past
-from stretto.overlap.steps import Residual, Step, run_plainly
+from stretto.overlap.steps import Step, run_plainly
 
 LONG = 512  # tokens in each slice from which a compiled model reads prompts with compiled steps
 
@@ -74,8 +74,10 @@ class _PromptSlice(Slice):
 class _CachedSlice(Slice):
     cache: Cache
     rows: Tensor  # the prompt of each token
-    # While prompts are read: the same tokens without the cache, and where among them a prompt ends.
+    # While prompts are read: the same tokens without the cache, how many steps need them all, and where
+    # among them a prompt ends.
     prompt: _PromptSlice | None = None
+    whole_steps: int = 0
     ends: Tensor | None = None
     layer: int = -1  # counts steps, because one block may run twice
 
@@ -84,6 +86,17 @@ class _CachedSlice(Slice):
 
     def store(self, k: Tensor, v: Tensor) -> Tensor:
         return self.cache.store(self.layer, self.rows, self.positions, k, v)
+
+
+def _run(step: Step, x: Tensor, h: Tensor | None, slice: _CachedSlice, past: Past) -> Any:
+    slice.layer += 1
+    if slice.prompt is None or slice.layer >= slice.whole_steps:
+        return run_plainly(step, x, h, slice, past)
+    # The cache is filled afterwards, so that all layers share one compiled step.
+    y, h, present = slice.prompt.run(step, x, h, slice.prompt, past)
+    if present:
+        slice.store(*(x[slice.earlier :] for x in present))
+    return y, h, present
 
 
 class _CachedContext(_Cacheable):
@@ -168,30 +181,26 @@ class _Decoder:
         self.rows = torch.arange(len(lengths), device=self.device)
         self.positions = torch.tensor(lengths, device=self.device)
         offsets = [0, *itertools.accumulate(lengths)]
-        cut = model.decoder.cut(Packing(offsets, offsets), self.device)
-        slices = [_PromptSlice(**vars(slice) | {"continued": True, "varies": True}) for slice in cut]
+        slices = model.decoder.cut(Packing(offsets, offsets), self.device)
         sizes, owners = [len(slice) for slice in slices], self.rows.repeat_interleave(self.positions)
         last = owners != F.pad(owners[1:], (0, 1), value=-1)
         blocks = model.decoder.blocks
         steps = [len(block.steps()) for block in blocks]
         # The last block serves only the prompts' ends, unless its feed-forward mixes tokens.
-        self.whole_steps = sum(steps if blocks[-1].traits[1].takes_context else steps[:-1])
+        whole = sum(steps if blocks[-1].traits[1].takes_context else steps[:-1])
         backend = model.decoder.backend if min(sizes) >= LONG else None
-        self.read = model.decoder.runner(slices, model.embedding.weight.dtype, backend)
+        read = model.decoder.runner(slices, model.embedding.weight.dtype, backend)
         self.slices = [
-            _CachedSlice(**vars(slice), cache=self.cache, rows=rows, prompt=slice, ends=ends.nonzero()[:, 0])
+            _CachedSlice(
+                **vars(slice) | {"run": _run},
+                cache=self.cache,
+                rows=rows,
+                prompt=_PromptSlice(**vars(slice) | {"leaves_past": True, "varies": True, "run": read}),
+                whole_steps=whole,
+                ends=ends.nonzero()[:, 0],
+            )
             for slice, rows, ends in zip(slices, owners.split(sizes), last.split(sizes), strict=True)
         ]
-
-    def _run(self, step: Step, x: Tensor, residual: Residual | None, slice: Any, past: Past) -> Any:
-        slice.layer += 1
-        if slice.prompt is None or slice.layer >= self.whole_steps:
-            return run_plainly(step, x, residual, slice, past)
-        # The cache is filled afterwards, so that all layers share one compiled step.
-        y, h, present = self.read(step, x, residual, slice.prompt, past)
-        if present:
-            slice.store(*(x[slice.earlier :] for x in present))
-        return y, h, present
 
     @torch.no_grad()
     def feed(self, ids: Tensor) -> Tensor:
@@ -205,12 +214,12 @@ class _Decoder:
             dropout.eval()
         try:
             x = model.embed(ids.to(self.device), slices)
-            states = model.decoder(x, slices=slices, head=last, run=self._run)
+            states = model.decoder(x, slices=slices, head=last)
         finally:
             for dropout in self.dropouts:
                 dropout.train()
         unused = slices[0].offsets, slices[0].bounds
-        self.slices = [_CachedSlice(self.positions, *unused, 0, cache=self.cache, rows=self.rows)]
+        self.slices = [_CachedSlice(self.positions, *unused, 0, run=_run, cache=self.cache, rows=self.rows)]
         self.positions = self.positions + 1
         self.cache.longest += 1
         return model.head(torch.cat(states))

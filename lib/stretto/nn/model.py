@@ -141,7 +141,8 @@ class LanguageModel(nn.Module):
         def loss(i: int, x: Tensor) -> Tensor:
             targets = inputs.targets[i]
             x = x if targets.rows is None else x.index_select(0, targets.rows)
-            return self.head(x, targets.ids, replicated=True, scale=inputs.scale)
+            promise = {} if inputs.scale is None else {"scale": inputs.scale}  # a user's head takes none
+            return self.head(x, targets.ids, replicated=True, **promise)
 
         total = torch.stack(self.decoder(x, slices=inputs.slices, head=loss)).sum()
         return total / inputs.count if reduction == "mean" else total

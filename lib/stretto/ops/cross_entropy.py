@@ -243,7 +243,10 @@ def _times(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _Summing(torch.autograd.Function):
-    """The weight is an input all the same, so that its hooks tell when its gradient is complete."""
+    """Right only for the backward pass that `GradientSum` promises.
+
+    The weight is an input all the same, so that its hooks tell when its gradient is complete.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:

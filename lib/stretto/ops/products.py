@@ -59,16 +59,15 @@ def _as_convolution(grad: Tensor, x: Tensor) -> Tensor:
     """`grad.T @ x` as the gradient of a 1 x 1 filter, oneDNN's only product that transposes nothing."""
     shape = grad.shape[1], x.shape[1]
     images = (t[None, None].permute(0, 3, 1, 2) for t in (grad, x))
-    # Dilation changes nothing in such a filter, but keeps a single thread from going back to MKL.
     return torch.ops.aten.convolution_backward(
         *images,
-        x.new_empty(*shape, 1, 1),
-        None,
-        [1, 1],
-        [0, 0],
-        [2, 2],
-        False,
-        [0, 0],
-        1,
-        [False, True, False],
+        weight=x.new_empty(*shape, 1, 1),
+        bias_sizes=None,
+        stride=[1, 1],
+        padding=[0, 0],
+        dilation=[2, 2],  # changes nothing in such a filter, but keeps one thread from going back to MKL
+        transposed=False,
+        output_padding=[0, 0],
+        groups=1,
+        output_mask=[False, True, False],
     )[1].view(shape)

@@ -3,7 +3,7 @@
     compute   A1 B1 A2 B2 A3 ...
     link         A1 B1 A2 B2 ...
 
-A schedule hands out one ticket for each slice. Tickets pass through each block's `forward`, so
+A schedule hands out tickets for each slice. Tickets pass through each block's `forward`, so
 that wrappers such as FSDP2 see an input and an output. Backward needs no schedule of its own.
 """
 
@@ -19,13 +19,21 @@ from stretto.comm.links import Link, labelled
 from stretto.errors import StrettoError
 from stretto.ops.moves import FIRST, TRUST
 from stretto.overlap.slices import Past, Slice
-from stretto.overlap.steps import Residual, Runner, Step, run_plainly
+from stretto.overlap.steps import Runner, Step, run_plainly
 
 Tickets = tuple[Tensor, ...]
 
 
+def _joined(by_slice: Sequence[Tickets]) -> Tickets:
+    """One flat tuple, as module hooks want it. Of n slices, slice i has `tickets[i::n]`."""
+    return tuple(ticket for kind in zip(*by_slice, strict=True) for ticket in kind)
+
+
 class Schedule:
-    """The schedule of one rank alone: nothing travels, and a ticket is the term that is to be added next."""
+    """The schedule of one rank alone: nothing travels.
+
+    A slice's tickets are the last step's y and the h that it is still to be added to.
+    """
 
     applies_final_norm = False
     defers = False  # whether weight gradients should wait for the end of their step
@@ -33,13 +41,14 @@ class Schedule:
     def __init__(self, steps: Sequence[Step], slices: Sequence[Slice], run: Runner) -> None:
         self.steps, self.slices, self.run = steps, slices, run
         self.done = 0
-        self.residuals: dict[int, Residual] = {}
 
     def enter(self, x: Tensor | Partial, dropout: float) -> Tickets:
         """Start from `x [tokens, hidden]`."""
         terms = x.term if isinstance(x, Partial) else x
         parts = terms.split([len(s) for s in self.slices]) if len(self.slices) > 1 else [terms]
-        return tuple(self._enter(i, part, isinstance(x, Partial), dropout) for i, part in enumerate(parts))
+        return _joined(
+            [self._enter(i, part, isinstance(x, Partial), dropout) for i, part in enumerate(parts)]
+        )
 
     def advance(self, tickets: Tickets) -> Tickets:
         """Run the next step on every slice."""
@@ -51,27 +60,25 @@ class Schedule:
             )
         following = []
         past: Past = ()
-        for i, (slice, ticket) in enumerate(zip(self.slices, tickets, strict=True)):
+        for i, slice in enumerate(self.slices):
             past = tuple(x[-slice.earlier :] for x in past) if slice.earlier else ()
-            ticket, past = self._advance(i, ticket, past)
-            following.append(ticket)
+            own, past = self._advance(i, tickets[i :: len(self.slices)], past)
+            following.append(own)
         self.done += 1
-        return tuple(following)
+        return _joined(following)
 
     def leave(self, tickets: Tickets) -> Iterator[Tensor]:
         """Each slice's hidden state. A slice is waited for only when it is asked for."""
-        return (self.residuals.pop(i).add(y) for i, y in enumerate(tickets))
+        return (torch.add(*tickets[i :: len(self.slices)]) for i in range(len(self.slices)))
 
-    def _enter(self, i: int, x: Tensor, partial: bool, dropout: float) -> Tensor:
-        self.residuals[i] = Residual(None, dropout)
-        return x
+    def _enter(self, i: int, x: Tensor, partial: bool, dropout: float) -> Tickets:
+        return F.dropout(x, dropout) if dropout else x, x.new_zeros(())
 
-    def _advance(self, i: int, ticket: Tensor, past: Past) -> tuple[Tensor, Past]:
-        step = self.steps[self.done]
+    def _advance(self, i: int, tickets: Tickets, past: Past) -> tuple[Tickets, Past]:
+        y, h = tickets
         with labelled(f"slice {i}: compute"):
-            y, h, past = self.run(step, ticket, self.residuals[i], self.slices[i], past)
-        self.residuals[i] = Residual(h, step.dropout)
-        return y, past
+            y, h, past = self.run(self.steps[self.done], y, h, self.slices[i], past)
+        return (y, h), past
 
 
 class ParallelSchedule(Schedule):
@@ -103,28 +110,27 @@ class ParallelSchedule(Schedule):
             x, _ = self._wait(i, ticket)
             yield self.link.group.move(x, TRUST) if self.ordinary and not whole else x
 
-    def _enter(self, i: int, x: Tensor, partial: bool, dropout: float) -> Tensor:
+    def _enter(self, i: int, x: Tensor, partial: bool, dropout: float) -> Tickets:
         if not (partial or dropout or self.norms[0]):
             return self._start(Entry, i, 0, x, None, 0.0)
         return self._start(Exchange, i, 0, x if partial else self.link.group.move(x, FIRST), None, dropout)
 
-    def _advance(self, i: int, ticket: Tensor, past: Past) -> tuple[Tensor, Past]:
+    def _advance(self, i: int, tickets: Tickets, past: Past) -> tuple[Tickets, Past]:
         step, following = self.steps[self.done], self.done + 1
+        local = step._replace(norm=None if self.norms[self.done] else step.norm, dropout=0.0)
         # Waiting only now gives this slice's exchange the other slices' whole turn to finish.
-        x, h = self._wait(i, ticket)
+        x, h = self._wait(i, *tickets)
         with labelled(f"slice {i}: compute"):
-            y, _, past = self.run(
-                step._replace(norm=None) if self.norms[self.done] else step, x, None, self.slices[i], past
-            )
+            y, _, past = self.run(local, x, None, self.slices[i], past)
         last = self.ordinary and following == len(self.steps) and not step.dropout
         return self._start(Exit if last else Exchange, i, following, y, h, step.dropout), past
 
     def _start(
         self, kind: type[Exchange], i: int, place: int, y: Tensor, h: Tensor | None, dropout: float
-    ) -> Tensor:
+    ) -> Tickets:
         self.flying[i] = kind(self.link, f"slice {i} exchange", self.norms[place], dropout)
         padding = -len(y) % self.link.group.size
-        return self.flying[i].start(F.pad(y, (0, 0, 0, padding)) if padding else y, h)
+        return (self.flying[i].start(F.pad(y, (0, 0, 0, padding)) if padding else y, h),)
 
     def _wait(self, i: int, ticket: Tensor) -> tuple[Tensor, Tensor]:
         x, h = self.flying.pop(i).wait(ticket)

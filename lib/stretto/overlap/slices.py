@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -82,7 +83,7 @@ class Packing:
             bounds = [min(longest, stop - start), longest, False]
         on_device = upload(torch.from_numpy(offsets.astype(np.int32)), positions.device)
         on_host = torch.from_numpy(np.array(bounds, dtype=np.int64))
-        return Slice(positions, on_device, on_host, earlier, continues=earlier > 0, continued=at_stop > 0)
+        return Slice(positions, on_device, on_host, earlier, reads_past=earlier > 0, leaves_past=at_stop > 0)
 
 
 @dataclass(eq=False)
@@ -94,9 +95,10 @@ class Slice:
     bounds: Tensor
     earlier: int  # tokens of its first row that lie in the slices before it
     # Whether a row crosses its start and its end. Compiled code reads these, and so fits any `earlier`.
-    continues: bool = False
-    continued: bool = False
+    reads_past: bool = False
+    leaves_past: bool = False
     varies: bool = False  # whether compiled code should expect other lengths
+    run: Any = None  # a runner to take the place of the decoder's, which then adopts nothing
     tables: dict[str, Tensor] = field(default_factory=dict)  # functions of positions, shared by all layers
 
     def __len__(self) -> int:
@@ -128,7 +130,7 @@ class Context:
 
         Those may belong to other documents: a token's own document reaches back `positions` tokens.
         """
-        if self.slice.continues:
+        if self.slice.reads_past:
             if len(self.present) == len(self.past):
                 raise StrettoError("A sublayer must make the same calls of its context for every slice.")
             x = torch.cat([self.past[len(self.present)], x])

@@ -15,7 +15,7 @@ from stretto.comm import Partial
 from stretto.overlap.slices import Context, Past, Slice
 
 RECOMPUTE = ("none", "cheap", "full")
-_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "mkldnn::_linear_pointwise", "stretto::product")
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "stretto::product")
 
 
 class Step(NamedTuple):
@@ -27,27 +27,17 @@ class Step(NamedTuple):
     sublayers: tuple[nn.Module, ...] = ()  # those that the update calls
 
 
-class Residual(NamedTuple):
-    """On one rank, what is left to do of the step before: h <- h + dropout(y). The first has no h."""
-
-    h: Tensor | None
-    dropout: float
-
-    def add(self, y: Tensor) -> Tensor:
-        y = F.dropout(y, self.dropout) if self.dropout else y
-        return y if self.h is None else self.h + y
-
-
-# Takes x, or the previous y and its residual. Returns y, the h that the residual gave, and what later
+# Takes x, or on one rank the previous y and the h to add it to. Returns y, that sum or None, and what later
 # slices need.
-Runner = Callable[[Step, Tensor, Residual | None, Slice, Past], tuple[Tensor, Tensor | None, Past]]
+Runner = Callable[[Step, Tensor, Tensor | None, Slice, Past], tuple[Tensor, Any, Past]]
 
 
 def _update(step: Step, x: Tensor, slice: Slice, past: Past) -> tuple[Tensor, Past]:
     context = slice.context(past)
     y = step.update(x if step.norm is None else step.norm(x), context).term
+    y = F.dropout(y, step.dropout) if step.dropout else y
     # Compiled code would make and add a gradient of zeros for every result that nobody reads.
-    return y, context.present if slice.continued else ()
+    return y, context.present if slice.leaves_past else ()
 
 
 def _is_costly(context: Any, op: Any, *arguments: Any, **options: Any) -> bool:
@@ -103,9 +93,9 @@ def runner(recompute: str, backend: str | None) -> Runner:
     """Steps hold no collective, so recomputing one repeats none and the compiler never meets one."""
     update: Any = {"none": _update, "cheap": _update_cheap, "full": _update_full}[recompute]
 
-    def run(step: Step, x: Tensor, residual: Residual | None, slice: Slice, past: Past) -> Any:
+    def run(step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past) -> Any:
         # Adding here lets the compiler fuse the sum with the norm. A checkpoint keeps the sum alone.
-        h = None if residual is None else residual.add(x)
+        h = None if h is None else h + x
         y, present = update(step, x if h is None else h, slice, past)
         return y, h, present
 
@@ -114,12 +104,12 @@ def runner(recompute: str, backend: str | None) -> Runner:
     # Weights are inputs of the compiled code, so all blocks of one kind share it.
     compiled = torch.compile(run, backend=backend, dynamic=False)
 
-    def run_compiled(step: Step, x: Tensor, residual: Residual | None, slice: Slice, past: Past) -> Any:
+    def run_compiled(step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past) -> Any:
         step = step._replace(norm=_unbound(step.norm), update=_unbound(step.update))
-        if residual is not None and residual.h is None:  # so that the first block needs no code of its own
-            residual = residual._replace(h=torch.zeros_like(x, requires_grad=x.requires_grad))
-        _mark_lengths(slice, x, residual.h if residual else None, *past)
-        return compiled(step, x, residual, slice, past)
+        if h is not None and not h.dim():  # so that the first block needs no code of its own
+            h = torch.zeros_like(x, requires_grad=x.requires_grad)
+        _mark_lengths(slice, x, h, *past)
+        return compiled(step, x, h, slice, past)
 
     return run_compiled
 

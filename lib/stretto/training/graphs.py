@@ -13,7 +13,7 @@ from stretto.nn.inputs import Inputs
 from stretto.ops.attention_cuda import is_fused
 
 WARM_UP = 2  # plain passes of a shape before it is captured: compilers and NCCL cannot start up in a capture
-MOST = 32  # graphs; further shapes run plainly
+MOST = 32  # graphs for training, and as many for evaluation; further shapes run plainly
 
 Replay = Callable[[], Tensor]
 
@@ -79,7 +79,7 @@ class GraphedPasses:
         self.model, self.recorder = model, Recorder()
         self.scale = torch.zeros((), dtype=torch.float32, device=model.device)
         self.seen: Counter[Hashable] = Counter()
-        self.graphs: dict[Hashable, _Graph] = {}
+        self.graphs: dict[tuple[str, Hashable], _Graph] = {}
 
     def __call__(self, ids: Tensor, labels: Tensor, offsets: Tensor, scale: float) -> Tensor:
         """Add the gradient of `scale` times the summed loss, and return that loss."""
@@ -103,16 +103,16 @@ class GraphedPasses:
         inputs = self.model.prepare(ids, labels, offsets, steady=True)
         key = work.__name__, _signature(inputs)
         self.seen[key] += 1
-        if self.seen[key] == WARM_UP + 1 and self._may_capture():
+        if self.seen[key] == WARM_UP + 1 and self._may_capture(key[0]):
             self.graphs[key] = _Graph(inputs, self.recorder.capture(lambda: work(inputs)))
         if key not in self.graphs:
             return work(inputs)
         torch._foreach_copy_(list(self.graphs[key].inputs.tensors()), list(inputs.tensors()))
         return self.graphs[key].replay().clone()
 
-    def _may_capture(self) -> bool:
+    def _may_capture(self, kind: str) -> bool:
         if self.graphs:
-            return len(self.graphs) < MOST
+            return sum(other == kind for other, _ in self.graphs) < MOST
         return everywhere(self.recorder.has_room(), self.model.group.process_group, self.model.device)
 
     def _add_gradient(self, inputs: Inputs) -> Tensor:

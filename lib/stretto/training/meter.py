@@ -7,6 +7,8 @@ import time
 import torch
 from torch import Tensor
 
+from stretto.ops.products import product
+
 
 class Moment:
     """When the device gets through the work that has been queued so far."""
@@ -47,7 +49,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     for _ in range(8):
         start = Moment(device)
         for _ in range(4):
-            torch.mm(x, x.T)
+            product(x, x)
         seconds.append(Moment(device).seconds_since(start) / 4)
     return 2 * size**3 / min(seconds)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import threading
 import time
 import uuid
@@ -50,7 +51,7 @@ def build_mesh(device_name: str, parallel: TensorParallel) -> Mesh:
 def joined(device_name: str, parallel: TensorParallel) -> Iterator[None]:
     """Be in the launcher's world. One process, or a world that the caller has set up, is left as it is."""
     device, timeout = choose_device(device_name), timedelta(seconds=parallel.timeout)
-    if device.type == "cpu":
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()
     if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
         yield

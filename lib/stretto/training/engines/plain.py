@@ -45,8 +45,8 @@ class PlainEngine(Engine):
         self.publish()
         # A user's module may watch or take gradients, so its model's all go through autograd.
         self.built_in = isinstance(model, LanguageModel) and not any(map(is_foreign, model.modules()))
-        for layer in model.modules() if self.built_in else ():
-            if isinstance(layer, ParallelLinear) and layer.weight in self.sums:
+        for layer in _summing_layers(model) if self.built_in else ():
+            if layer.weight in self.sums:
                 layer.add_gradients_to(self.sums[layer.weight])
         self.graphs = GraphedPasses(model) if graphs and isinstance(model, LanguageModel) else None
         self.reducer: Reducer | None = None
@@ -142,6 +142,19 @@ class PlainEngine(Engine):
             (s for s in self.shards if s.parameter is model.embedding.weight and s.parameter in self.sums),
             None,
         )
+
+
+def _summing_layers(model: Any) -> list[ParallelLinear]:
+    """The layers whose products can add to a sum.
+
+    Where compiled code recomputes attention or dropout, torch saves a random state in the place that
+    it would exempt from version checks, and then takes the adding for a mistake.
+    """
+    decoder = model.decoder
+    drops = any(isinstance(module, nn.Dropout) and module.p for module in decoder.blocks.modules())
+    if decoder.backend and (decoder.recompute == "full" or (decoder.recompute == "cheap" and drops)):
+        return [model.head]
+    return [module for module in model.modules() if isinstance(module, ParallelLinear)]
 
 
 def _add(total: Tensor, grad: Tensor) -> None:
