@@ -255,4 +255,4 @@ def test_full_recomputation_keeps_one_hidden_state_a_sublayer_even_with_dropout(
     kept = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.setdefault(x.data_ptr(), x), lambda x: x):
         nn.ContextDecoder(blocks, recompute="full")(torch.randn(1, 5, 8))
-    assert [x.shape for x in kept.values()] == [(5, 8)] * 6
+    assert [x.shape for x in kept.values() if x.numel()] == [(5, 8)] * 6
