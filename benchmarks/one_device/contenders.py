@@ -56,19 +56,25 @@ def contenders(case: Case, overrides: tuple[str, ...]) -> list[Contender]:
         ours.append(Contender(SAME_PRODUCTS, "ours:run", {"overrides": overrides, "onednn": False}))
     liger = {"needs": ("gpu", "liger_kernel"), "families": ("llama", "qwen3")}
     if case.task == "chat":
-        packed = {"padding_free": True, "liger": True}
+        packed = {"padding_free": True}
         return [
             *ours,
             Contender("Trainer, defaults", "hf:trainer"),
-            Contender("Trainer, padding-free, SDPA", "hf:trainer", {"padding_free": True}),
+            Contender("Trainer, padding-free, SDPA", "hf:trainer", packed),
             *(
                 Contender(
                     f"Trainer, padding-free, Liger, {name}",
                     "hf:trainer",
-                    {**packed, "attention": name},
+                    {**packed, "liger": True, "attention": name},
                     **liger,
                 )
-                for name in ("flash_attention_2", "flex_attention")
+                for name in ("varlen", "flex_attention")
+            ),
+            Contender(
+                "Trainer, padding-free, compiled, varlen",
+                "hf:trainer",
+                {**packed, "compiled": True, "attention": "varlen"},
+                ("gpu",),
             ),
         ]
     everyone = [
@@ -77,9 +83,12 @@ def contenders(case: Case, overrides: tuple[str, ...]) -> list[Contender]:
         Contender("transformers, compiled", "hf:loop", {"compiled": True}),
         Contender("transformers, Liger", "hf:loop", {"liger": True}, **liger),
     ]
+    if case.gpu and case.rows * case.length < 4096:  # larger steps hide the time of launching kernels
+        everyone.append(Contender("transformers, CUDA graphs", "hf:loop", {"compiled": True, "graphs": True}))
     if case.task != "training":
         return everyone
-    titan = Contender("torchtitan", "titan:run", needs=("gpu", "torchtitan"), families=("llama",))
+    imports = ("torchtitan", "torchdata", "tyro", "datasets")
+    titan = Contender("torchtitan", "titan:run", needs=("gpu", *imports), families=("llama",))
     torchao = ("gpu", "fp8", "torchao")
     return [
         *everyone,
@@ -91,7 +100,7 @@ def contenders(case: Case, overrides: tuple[str, ...]) -> list[Contender]:
         Contender(
             "transformers, compiled, fp8", "hf:loop", {"compiled": True, "fp8": True}, torchao, ("llama",)
         ),
-        replace(titan, name="torchtitan, fp8", options={"fp8": True}, needs=(*torchao, "torchtitan")),
+        replace(titan, name="torchtitan, fp8", options={"fp8": True}, needs=(*torchao, *imports)),
     ]
 
 
@@ -122,6 +131,9 @@ def measure(
 
 def _work(contender: Contender, case: Case, folder: Path, cache: Path, log: Path) -> Result:
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache / "inductor"), TRITON_CACHE_DIR=str(cache / "triton"))
+    if not contender.ours:  # eager peers come near 80 GB, where fragments would end them
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    torch._logging.set_logs(recompiles=True)  # one after the warm-up spoils a figure
     with log.open("a") as file:
         print(f"\n# {case.name}, {case.task}: {contender.name}", file=file, flush=True)
         for descriptor in (1, 2):

@@ -42,6 +42,12 @@ def _chats(case: Case) -> list[tuple[str, str]]:
     """Questions and answers. Lengths are log-normal, as in chat data sets; about 60% is the answer."""
     draw = random.Random(0)
     sizes = [draw.lognormvariate(0, 0.7) for _ in range((case.warmup + case.steps) * chats_per_step(case))]
+    # The largest step is the second, at which torch.compile turns to dynamic shapes. Kernels compiled for a
+    # smaller one may index with 32 bits, and would be compiled again among the timed steps.
+    count = chats_per_step(case)
+    steps = [sizes[start : start + count] for start in range(0, len(sizes), count)]
+    steps.insert(1, steps.pop(steps.index(max(steps, key=sum))))
+    sizes = [size for step in steps for size in step]
     scale, chats = _tokens(case) / sum(sizes), []
     for size in sizes:
         length = max(2, min(round(size * scale), case.length) - 6)  # the template adds six tokens

@@ -69,5 +69,5 @@ def _job(case: Case, folder: Path, fp8: bool) -> JobConfig:
     job.compile.enable = True
     if fp8:
         job.model.converters = ["quantize.linear.float8"]
-        job.quantize.linear.float8.filter_fqns = ["output"]
+        job.quantize.linear.float8.filter_fqns = ["output", "auto_filter_small_kn"]
     return job
