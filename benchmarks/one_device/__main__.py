@@ -1,7 +1,7 @@
 """Whole steps on one device: Stretto beside transformers and torchtitan, each in a fresh process.
 
-A GPU runs bf16 at full size; a CPU runs fp32, scaled down. The optional peers are liger-kernel, torchao,
-torchtitan==0.2.2 and flash-attn. Further arguments, such as train.recompute=cheap, go to stretto.train.
+A GPU runs bf16 at full size; a CPU runs fp32, scaled down. The optional peers are liger-kernel, torchao
+and torchtitan==0.2.2. Further arguments, such as train.recompute=cheap, go to stretto.train.
 """
 
 import argparse

@@ -36,7 +36,7 @@ class Case:
         if device == "cuda":
             return self
         changes = {**self.changes, "vocab_size": 8192, **changes}
-        return replace(self, rows=rows, length=length, changes=changes, device=device, warmup=3, steps=12)
+        return replace(self, rows=rows, length=length, changes=changes, device=device, warmup=4, steps=20)
 
     def __str__(self) -> str:
         config = self.config

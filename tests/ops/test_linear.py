@@ -67,6 +67,15 @@ def test_onednn_gives_the_plain_result_and_derivatives(layout, shape):
 
 
 @needs_onednn
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_onednn_fills_a_given_result_block_by_block(layout):
+    inputs, out = [x.detach() for x in problem((9,))], torch.full((9, 150), torch.nan)
+    with always_onednn():
+        assert products.product(*(LAYOUTS[layout](x.float()) for x in inputs), out=out) is out
+    assert_near(out, F.linear(*inputs), 1e-5)
+
+
+@needs_onednn
 def test_onednn_leaves_refusals_casts_and_its_switch_to_torch():
     x, weight, bias = (x.float() for x in problem())
     with always_onednn(), Calls() as calls:

@@ -124,8 +124,8 @@ def _by_chunks(
         loss += (log_sums - picked).where(counted, 0).sum()
         if into or any(needs):  # an infinite sum leaves a row no gradient
             softmax.gradient_(logits, columns[rows], log_sums.where(counted, math.inf))
-        if needs[0]:  # the copy is free where the product took that memory
-            grad_x[rows] = product(logits, weight.T, spare=grad_x[rows])
+        if needs[0]:
+            product(logits, weight.T, out=grad_x[rows])
         if needs[1]:
             add_weight_gradient_(grad_weight, logits, x[rows], overwrite=rows.start == 0)
         if into:
@@ -183,7 +183,7 @@ def _chunks(
     started: deque[tuple[slice, Tensor, Tensor]] = deque()
     for index, start in enumerate(starts):
         rows = slice(start, start + size)
-        logits = product(x[rows], weight, bias, spare=buffers[index % len(buffers)][: len(x) - start])
+        logits = product(x[rows], weight, bias, out=buffers[index % len(buffers)][: len(x) - start])
         logits[:, words:].fill_(-math.inf)
         found = softmax.statistics(logits, columns[rows])
         if group:

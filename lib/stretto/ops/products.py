@@ -17,7 +17,7 @@ MKL_IS_SLOW = (
 
 # Below these, oneDNN costs more than it gains: rows, multiplications, and rows for a weight gradient.
 FEWEST_ROWS, LEAST_WORK, FEWEST_TERMS = 4, 1 << 22, 512
-_BLOCK = 1 << 18  # elements of a weight gradient that are made and added within the cache
+_BLOCK = 1 << 18  # elements of a result that are made and passed on within the cache
 
 
 def suits_onednn(x: Tensor, outputs: int) -> bool:
@@ -29,14 +29,28 @@ def suits_onednn(x: Tensor, outputs: int) -> bool:
     return large and bool(torch.compiler.is_compiling() or torch.backends.mkldnn.enabled)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, spare: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, outside autograd. The result may take the memory of `spare [n, out]`."""
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, outside autograd."""
     if not suits_onednn(x, weight.shape[0]):
-        if spare is None:
+        if out is None:
             return F.linear(x, weight, bias)
-        return torch.mm(x, weight.T, out=spare) if bias is None else torch.addmm(bias, x, weight.T, out=spare)
+        return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+    if out is None:
+        return _inner_product(x, weight, bias)
+    # The kernel makes its own result, and a large one would be fresh memory, which is slow.
+    size = 2 * _rows_in_cache(len(x)) if weight.is_contiguous() else len(weight)
+    for part in (slice(start, start + size) for start in range(0, len(weight), size)):
+        out[:, part] = _inner_product(x, weight[part], None if bias is None else bias[part])
+    return out
+
+
+def _inner_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dense = None if bias is None else bias.contiguous()  # the kernel ignores its stride
     return torch.ops.mkldnn._linear_pointwise(x, weight, dense, "none", [], "")
+
+
+def _rows_in_cache(width: int) -> int:
+    return 64 * max(1, _BLOCK // (64 * width or 1))
 
 
 def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor, overwrite: bool = False) -> None:
@@ -48,7 +62,7 @@ def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor, overwrite: bool
     elif x.is_cuda:
         torch.addmm(total, grad.T, x, out_dtype=total.dtype, beta=beta, out=total)
     else:  # these kernels cannot add to their result
-        rows = 64 * max(1, _BLOCK // (64 * x.shape[1] or 1))
+        rows = _rows_in_cache(x.shape[1])
         x = x.contiguous()
         for part, columns in zip(total.split(rows), grad.split(rows, 1), strict=True):
             found = _as_convolution(columns.contiguous(), x) if onednn else columns.T @ x
