@@ -17,7 +17,7 @@ import torch
 from benchmarks.one_device import cases
 from benchmarks.one_device.cases import Case
 from benchmarks.one_device.clock import Result
-from benchmarks.one_device.contenders import SAME_PRODUCTS, STRETTO, Contender, contenders, measure
+from benchmarks.one_device.contenders import COMPILED, SAME_PRODUCTS, STRETTO, Contender, contenders, measure
 
 
 @dataclass
@@ -65,7 +65,7 @@ def race(case: Case, args: argparse.Namespace, wide: bool) -> list[Record]:
 
 def headline_table(case: Case, args: argparse.Namespace) -> None:
     print(f"\n## {case}\n")
-    print("| Set-up | Tokens/s | Stretto's speed-up | Peak GiB | First step, s: cold / warm |")
+    print("| Set-up | Tokens/s | Default Stretto / this | Peak GiB | First step, s: cold / warm |")
     print("|---|--:|--:|--:|--:|")
     ours: dict[bool, float] = {}  # tokens/s, without and with fp8
     for record in race(case, args, wide=False):
@@ -81,10 +81,14 @@ def headline_table(case: Case, args: argparse.Namespace) -> None:
         print(f"| {contender.name} | {record.rate:,.0f} | {gain} | {memory:.1f} | {first} |", flush=True)
 
 
+def _fastest(rates: dict[str, float]) -> tuple[float, str]:
+    return max(((rate, name) for name, rate in rates.items()), default=(math.nan, "none"))
+
+
 def wide_table(rows: list[Case], args: argparse.Namespace) -> None:
     print("\n## Other shapes and tasks, in tokens/s\n")
-    print("| Model | Task | Stretto | Best peer | Speed-up | Without oneDNN | Against eager | Which peer |")
-    print("|---|---|--:|--:|--:|--:|--:|---|")
+    ratios = "Best / best | Default / best | Default / eager | Without oneDNN / eager"
+    print(f"| Model | Task | Best Stretto | Best peer | {ratios} |\n|---|---|--:|--:|--:|--:|--:|--:|")
     notes: set[str] = set()
     for case in rows:
         records = race(case, args, wide=True)
@@ -92,12 +96,14 @@ def wide_table(rows: list[Case], args: argparse.Namespace) -> None:
             where = f" on {case.name}, {case.task}" if str(record.absence).startswith("failed") else ""
             notes.add(f"{record.contender.name}{where}: {record.absence}")
         rates = {record.contender.name: record.rate for record in records if not record.absence}
-        ours, same = (rates.pop(name, math.nan) for name in (STRETTO, SAME_PRODUCTS))
-        name, best = max(rates.items(), key=lambda item: item[1], default=("none", math.nan))
+        own = {name: rates.pop(name) for name in (STRETTO, COMPILED, SAME_PRODUCTS) if name in rates}
+        (ours, our_name), (best, name) = (_fastest(side) for side in (own, rates))
+        default, same = (own.get(kind, math.nan) for kind in (STRETTO, SAME_PRODUCTS))
         eager = rates.get("transformers", math.nan)
-        model = case if case.task == "training" else ""
-        ratios = f"{ours / best:.2f} | {same / best:.2f} | {ours / eager:.2f}"
-        print(f"| {model} | {case.task} | {ours:,.0f} | {best:,.0f} | {ratios} | {name} |", flush=True)
+        gains = ours / best, default / best, default / eager, same / eager
+        cells = [case if case.task == "training" else "", case.task, f"{ours:,.0f} ({our_name})"]
+        cells += [f"{best:,.0f} ({name})", *(f"{ratio:.2f}" for ratio in gains)]
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
     print("".join(f"\n- {note}" for note in sorted(notes)))
 
 

@@ -19,7 +19,7 @@ from benchmarks.one_device.clock import Result
 from stretto.hf.config import write_config
 from stretto.ops.products import MKL_IS_SLOW
 
-STRETTO, SAME_PRODUCTS = "Stretto", "Stretto, without oneDNN"
+STRETTO, COMPILED, SAME_PRODUCTS = "Stretto", "Stretto, compiled", "Stretto, without oneDNN"
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Contender:
 
 def contenders(case: Case, overrides: tuple[str, ...]) -> list[Contender]:
     ours = [Contender(STRETTO, "ours:run", {"overrides": overrides})]
+    if not case.gpu:  # where that is not the default
+        ours.append(Contender(COMPILED, "ours:run", {"overrides": overrides, "compiled": True}))
     if MKL_IS_SLOW and not case.gpu:  # to show what is owed to that one kernel
         ours.append(Contender(SAME_PRODUCTS, "ours:run", {"overrides": overrides, "onednn": False}))
     liger = {"needs": ("gpu", "liger_kernel"), "families": ("llama", "qwen3")}

@@ -17,9 +17,13 @@ from benchmarks.one_device.clock import Clock, Result
 from stretto.data import Batch, Loader, load_tokenizer, prepare
 
 
-def run(case: Case, folder: Path, overrides: tuple[str, ...] = (), onednn: bool = True) -> Result:
+def run(
+    case: Case, folder: Path, overrides: tuple[str, ...] = (), compiled: bool = False, onednn: bool = True
+) -> Result:
     torch.backends.mkldnn.enabled = onednn
-    return train(case, folder, overrides) if case.task in ("training", "chat") else infer(case)
+    if case.task in ("training", "chat"):
+        return train(case, folder, (*overrides, "train.compile=true") if compiled else overrides)
+    return infer(case, compiled or case.gpu)
 
 
 def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
@@ -62,12 +66,12 @@ def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
 
 
 @torch.no_grad()
-def infer(case: Case) -> Result:
+def infer(case: Case, compiled: bool) -> Result:
     from stretto.hf import GPT
     from stretto.training.evaluation import scoring
 
     dtype = torch.bfloat16 if case.gpu else torch.float32
-    model, clock = GPT(case.config, device=case.device, dtype=dtype, compiled=case.gpu).eval(), Clock(case)
+    model, clock = GPT(case.config, device=case.device, dtype=dtype, compiled=compiled).eval(), Clock(case)
     batches = data.batches(case)
     prompts = batches.tolist()
     offsets = torch.arange(case.rows + 1) * case.length
