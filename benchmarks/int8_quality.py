@@ -20,7 +20,7 @@ from benchmarks.tables import table
 from stretto.data import load_tokenizer
 from stretto.hf import GPT
 from stretto.nn import shards
-from stretto.training.faults import leave
+from stretto.runtime.faults import leave
 
 WIRES = ("exact", "int8")
 

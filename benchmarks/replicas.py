@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from stretto.comm.mesh import Mesh
+from stretto.config import OptimConfig
 from stretto.data import Batch
 from stretto.nn import GPTConfig, LanguageModel, initializer
 from stretto.training.engines import Engine, build_engine
-from stretto.training.mesh import Mesh
-from stretto.training.optim import OptimConfig
 
 MIB = 2**20
 

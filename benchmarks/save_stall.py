@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from benchmarks.replicas import MIB, on_replicas, random_batch, start
 from benchmarks.tables import table
+from stretto.comm.mesh import Mesh
 from stretto.nn import GPTConfig, LanguageModel
 from stretto.training.checkpoint import Checkpoints
-from stretto.training.mesh import Mesh
 
 
 def seconds(mesh: Mesh, action: Callable[..., object], *args: object) -> float:
@@ -36,7 +36,7 @@ def measure(mesh: Mesh, config: GPTConfig, zero: int, saves: int, run_dir: str) 
         Checkpoints(run_dir, mesh, keep=1),
     )
     checkpoints.restore(engine)
-    engine.accumulate(random_batch(config, 1, 8, 0), 1.0, last=True)
+    engine.accumulate([random_batch(config, 1, 8, 0)], 1.0)
     engine.step(1e-3)
     count = sum(len(part.values) for part in engine.parts() if part.writes)
     source = torch.ones(count, device=mesh.device)

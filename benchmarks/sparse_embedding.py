@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.replicas import MIB, on_replicas, random_batch, start
 from benchmarks.tables import table
+from stretto.comm.mesh import Mesh
 from stretto.nn import GPTConfig, LanguageModel
-from stretto.training.mesh import Mesh
 
 
 def written() -> int:
@@ -27,7 +27,7 @@ def one_step(mesh: Mesh, config: GPTConfig, tokens: int, kind: str) -> tuple[int
     engine = start(model, mesh)
     batch = random_batch(config, tokens // mesh.replicas // 128, 128, mesh.replica)
     before = written()
-    engine.accumulate(batch, 1 / tokens, last=True)
+    engine.accumulate([batch], 1 / tokens)
     engine.step(1e-3)
     return written() - before, model.embedding.weight.detach()
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from stretto.cli.compose import Composer
+from stretto.comm.mesh import gather
+from stretto.config import TrainConfig
 from stretto.train import work
-from stretto.training.config import TrainConfig
-from stretto.training.mesh import gather
 
 
 def train(overrides: str) -> list[dict[str, float]]:

@@ -17,7 +17,7 @@ from benchmarks.overlap.results import Timing
 from benchmarks.overlap.workload import Workload
 from benchmarks.tables import table
 from benchmarks.training import train
-from stretto.training.faults import leave
+from stretto.runtime.faults import leave
 
 # None of them is a shape of benchmarks.overlap.
 SHAPES = {

@@ -13,8 +13,8 @@ import torch
 
 from benchmarks.replicas import MIB, on_replicas, random_batch, start
 from benchmarks.tables import table
+from stretto.comm.mesh import Mesh
 from stretto.nn import GPTConfig, LanguageModel
-from stretto.training.mesh import Mesh
 
 
 def held(tensors: Iterable[torch.Tensor]) -> int:
@@ -36,7 +36,7 @@ def measure(mesh: Mesh, config: GPTConfig, zero: int) -> list[object]:
     for step in range(2):
         engine.accumulate(random_batch(config, 1, 8, step), 1.0, last=False)
         total = live() - before
-        engine.accumulate(random_batch(config, 1, 8, step), 1.0, last=True)
+        engine.accumulate([random_batch(config, 1, 8, step)], 1.0)
         engine.step(1e-3)
     optimizer = held(x for p in engine.partitions for x in (p.master, p.exp_avg, p.exp_avg_sq))
     count = sum(torch.Size(shard.shape).numel() for shard in engine.shards)

@@ -1,4 +1,4 @@
-# Keys and defaults come from stretto.training.config; `python -m stretto.train --help` explains them.
+# Keys and defaults come from stretto.config; `python -m stretto.train --help` explains them.
 defaults:
   - train_keys
   - model: tiny

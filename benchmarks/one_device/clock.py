@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.one_device.cases import Case
-from stretto.training.meter import peak_memory
+from stretto.runtime.meter import peak_memory
 
 
 @dataclass(frozen=True)

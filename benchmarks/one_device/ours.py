@@ -67,8 +67,9 @@ def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
 
 @torch.no_grad()
 def infer(case: Case, compiled: bool) -> Result:
-    from stretto.hf import GPT
     from stretto.training.evaluation import scoring
+
+    from stretto.hf import GPT
 
     dtype = torch.bfloat16 if case.gpu else torch.float32
     model, clock = GPT(case.config, device=case.device, dtype=dtype, compiled=compiled).eval(), Clock(case)

@@ -23,7 +23,7 @@ from benchmarks.overlap.options import cases, parse
 from benchmarks.overlap.race import Race
 from benchmarks.overlap.results import Run
 from stretto.ops import products
-from stretto.training.faults import leave
+from stretto.runtime.faults import leave
 
 
 def connect(kind: str, world: int) -> Link:

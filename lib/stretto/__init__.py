@@ -8,7 +8,7 @@ from stretto.errors import StrettoError
 if TYPE_CHECKING:
     from stretto import nn
     from stretto.hf import GPT
-    from stretto.nn import GPTConfig
+    from stretto.models.config import GPTConfig
 
 __all__ = ["GPT", "GPTConfig", "StrettoError", "nn"]
 
@@ -18,5 +18,5 @@ def __getattr__(name: str) -> Any:
     if name == "nn":
         return import_module("stretto.nn")
     if name in ("GPT", "GPTConfig"):
-        return getattr(import_module("stretto.hf" if name == "GPT" else "stretto.nn"), name)
+        return getattr(import_module("stretto.hf" if name == "GPT" else "stretto.models.config"), name)
     raise AttributeError(f"module 'stretto' has no attribute {name!r}")

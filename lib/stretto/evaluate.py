@@ -4,14 +4,14 @@ python -m stretto.evaluate run_dir=runs/chat data.valid=held-out.jsonl
 """
 
 from stretto.cli import Command
-from stretto.training.config import EvaluateConfig
+from stretto.config import EvaluateConfig
 
 
 def work(configs: list[EvaluateConfig]) -> None:
-    from stretto.training.evaluation import evaluate
-    from stretto.training.world import joined
+    from stretto.inference.evaluation import evaluate
+    from stretto.runtime.launch import joined
 
-    with joined(configs[0].device, configs[0].parallel):
+    with joined(configs[0].device, configs[0].parallel.timeout):
         for config in configs:
             evaluate(config)
 

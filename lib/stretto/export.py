@@ -4,13 +4,13 @@ python -m stretto.export run_dir=runs/chat out=my-model
 """
 
 from stretto.cli import Command
-from stretto.training.config import ExportConfig
-from stretto.training.progress import announce, is_first_rank
+from stretto.config import ExportConfig
+from stretto.runtime.progress import announce, is_first_rank
 
 
 def work(configs: list[ExportConfig]) -> None:
     if is_first_rank():
-        from stretto.training.weights import export_model
+        from stretto.inference.export import export_model
 
         for config in configs:
             export_model(config)

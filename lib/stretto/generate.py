@@ -4,14 +4,14 @@ python -m stretto.generate run_dir=runs/chat prompt="'Hello, world'"
 """
 
 from stretto.cli import Command
-from stretto.training.config import GenerateConfig
+from stretto.config import GenerateConfig
 
 
 def work(configs: list[GenerateConfig]) -> None:
-    from stretto.training.generation import generate
-    from stretto.training.world import joined
+    from stretto.inference.generation import generate
+    from stretto.runtime.launch import joined
 
-    with joined(configs[0].device, configs[0].parallel):
+    with joined(configs[0].device, configs[0].parallel.timeout):
         for config in configs:
             generate(config)
 

@@ -6,9 +6,9 @@ It takes the same command line as stretto.train, and acts on the keys below.
 """
 
 from stretto.cli import Command
+from stretto.config import TrainConfig
 from stretto.data import load_tokenizer, prepare
-from stretto.training.config import TrainConfig
-from stretto.training.progress import announce
+from stretto.runtime.progress import announce
 
 
 def work(configs: list[TrainConfig]) -> None:

@@ -4,19 +4,19 @@ torchrun --nproc-per-node 2 -m stretto.train data.train=corpus/ parallel.tp=2 ru
 """
 
 from stretto.cli import Command
-from stretto.training.config import TrainConfig
+from stretto.config import TrainConfig
 
 
 def work(configs: list[TrainConfig]) -> None:
-    from stretto.training.summary import dry_run
+    from stretto.planning.summary import dry_run
+    from stretto.runtime.launch import joined
     from stretto.training.trainer import train
-    from stretto.training.world import joined
 
     for config in configs:
         if config.dry_run:
             dry_run(config)
     if jobs := [config for config in configs if not config.dry_run]:
-        with joined(jobs[0].device, jobs[0].parallel):
+        with joined(jobs[0].device, jobs[0].parallel.timeout):
             for config in jobs:
                 if not train(config):
                     break

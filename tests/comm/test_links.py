@@ -62,7 +62,7 @@ def test_the_model_is_exact_over_the_stream_path(ranks):
 def int8_gradients(group):
     model, weights = build(group, "llama", slices=2, wire="int8", dtype=torch.float32)
     check_loss(model, weights, *batch(model.config, 2, 20), tolerance=0.1)
-    return [shard.parameter.grad.tolist() for shard in shards(model) if shard.holders == (0, 1)]
+    return [shard.parameter.grad.tolist() for shard in shards(model) if shard.is_replicated]
 
 
 def test_int8_gradients_are_close_and_replicas_agree(ranks):

@@ -9,9 +9,9 @@ import pytest
 from stretto import evaluate, export, generate, prepare, train
 from stretto.cli.compose import Composer
 from stretto.cli.help import keys
+from stretto.config import Architecture, EvaluateConfig, GenerateConfig, TrainConfig
 from stretto.errors import StrettoError
 from stretto.nn import GPTConfig
-from stretto.training.config import Architecture, EvaluateConfig, GenerateConfig, TrainConfig
 
 COMMANDS = [module.command for module in (train, export, evaluate, generate, prepare)]
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from stretto.training.planner import Plan
+from stretto.planning.probe import Plan
 from tests.commands.jobs import assert_same_curves
 
 

@@ -8,7 +8,7 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks.runs import same_result
-from stretto.training import planner
+from stretto.planning import probe
 from stretto.training.checkpoint import read_weights
 from tests.commands.conftest import write_sums
 from tests.commands.jobs import assert_same_curves, run
@@ -131,8 +131,8 @@ def test_validation_data_that_is_also_trained_on_is_pointed_out(job, tmp_path):
 
 def planned(group, fastest, *overrides):
     """Train, with a link on which `fastest` slices win."""
-    plan = planner.Plan({1: 2.0, fastest: 1.0}, compute=1.0, int8=None, tp=2)
-    with mock.patch.object(planner, "measure", return_value=plan):
+    plan = probe.Plan({1: 2.0, fastest: 1.0}, compute=1.0, int8=None, tp=2)
+    with mock.patch.object(probe, "measure", return_value=plan):
         run(group, "train", *overrides, "parallel.tp=2", "parallel.zero=0", "parallel.slices=auto")
 
 

@@ -9,11 +9,11 @@ import torch
 
 from stretto import train
 from stretto.cli.compose import Composer
+from stretto.config import TrainConfig
 from stretto.data import Loader, load_tokenizer, prepare
 from stretto.errors import StrettoError
 from stretto.nn import initializer, materialize
-from stretto.training.blueprint import Blueprint
-from stretto.training.config import TrainConfig
+from stretto.planning.blueprint import Blueprint
 from stretto.training.optim import learning_rate
 from tests.commands.jobs import assert_same_curves, run
 from tests.ranks import DEVICE, assert_near

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from stretto.comm.mesh import Mesh, gather
+from stretto.config import OptimConfig
 from stretto.data import Batch
 from stretto.nn import GPTConfig, LanguageModel, add_lora, shards
 from stretto.training.checkpoint.boxes import part_boxes
 from stretto.training.engines import build_engine
-from stretto.training.mesh import Mesh, gather
-from stretto.training.optim import OptimConfig
 from tests.ranks import DEVICE
 
 VOCAB, LENGTH, ROWS = 37, 11, 6
@@ -85,11 +85,9 @@ def train(engine, steps, rows_of=rows_of, lr=OPTIM.lr):
         rows = rows_of(step)
         rows += [(rows[0][0], torch.full((LENGTH,), -100), 1)] * (-len(rows) % mesh.replicas)
         mine = torch.arange(len(rows)).chunk(mesh.replicas)[mesh.replica].split(2)
-        loss = 0
-        for i, numbers in enumerate(mine):
-            torch.manual_seed(1000 * step + 10 * i + mesh.replica)
-            batch = batch_of([rows[n] for n in numbers])
-            loss += engine.accumulate(batch, 1 / targets_of(rows), last=i == len(mine) - 1).item()
+        batches = [batch_of([rows[n] for n in numbers]) for numbers in mine]
+        seeds = [1000 * step + 10 * i + mesh.replica for i in range(len(mine))]
+        loss = engine.accumulate(batches, 1 / targets_of(rows), seeds).item()
         history.append([sum(gather(loss, mesh.control)) / mesh.tp, engine.step(lr).item()])
     return torch.tensor(history, dtype=torch.float64)
 

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from stretto.config import OptimConfig
 from stretto.data import Batch
 from stretto.errors import StrettoError
 from stretto.nn import ColumnParallelLinear
 from stretto.training.engines import build_engine, reducer
-from stretto.training.optim import OptimConfig
 from tests.ranks import DEVICE, assert_near
 from tests.training.engine_tools import (
     GPT2,
@@ -90,11 +90,11 @@ def owners_gradient(group):
     engine = make_engine(group, 4, 0, dataclasses.replace(LLAMA, heads=6, kv_heads=2))
     engine.mesh = copy.copy(engine.mesh)
     engine.mesh.replicas = 3
-    grads = [[torch.full((n,), 1.0 + group.rank(), device=DEVICE) for n in (2, 3)] for _ in engine.families]
+    grads = [[torch.full((n,), 1.0 + group.rank(), device=DEVICE) for n in (2, 3)] for _ in engine.groups]
     engine._norm(grads, partitioned=False)
     return {
-        (f.holders and f.holders[1], *torch.cat(g).unique().tolist())
-        for f, g in zip(engine.families, grads, strict=True)
+        (f.holders and f.holders.sets, *torch.cat(g).unique().tolist())
+        for f, g in zip(engine.groups, grads, strict=True)
     }
 
 
@@ -182,7 +182,7 @@ def slope(numerator, denominator=1):
 def small_updates(group, zero):
     engine = make_engine(group, 1, zero, Slope, dtype=BF16, optim=OptimConfig())
     for _ in range(100):
-        engine.accumulate(slope(1), 1.0, last=True)
+        engine.accumulate([slope(1)], 1.0)
         engine.step(1e-4)
     return state_of(engine)["weights/weight"].item(), working_weights(engine)[0].item()
 
@@ -196,8 +196,7 @@ def test_small_updates_survive_bf16(ranks, size, zero):
 
 def small_gradients(group, zero, offload):
     engine = make_engine(group, 1, zero, Slope, dtype=BF16, offload=offload)
-    for i, gradient in enumerate([1024 if group.rank() == 0 else 1, 1, 1]):
-        engine.accumulate(slope(gradient), 1.0, last=i == 2)
+    engine.accumulate([slope(1024 if group.rank() == 0 else 1), slope(1), slope(1)], 1.0)
     return engine.step(0.0).item()
 
 
@@ -210,7 +209,7 @@ def test_gradients_are_accumulated_and_reduced_in_fp32(ranks, zero, offload):
 
 def weighted(group, zero):
     engine = make_engine(group, 2, zero, Slope)
-    loss = engine.accumulate(slope([1 * 4, 9 * 2][engine.mesh.replica]), 1 / 10, last=True)
+    loss = engine.accumulate([slope([1 * 4, 9 * 2][engine.mesh.replica])], 1 / 10)
     return loss.item(), engine.step(0.0).item()
 
 
@@ -237,7 +236,7 @@ def three_four_five(group, zero):
     sgd, mesh = OptimConfig(betas=[0, 0], eps=1e6, weight_decay=0, clip=1), mesh_of(group, 2)
     engine = build_engine(ThreeFourFive(mesh.tp_group), awkward, mesh, sgd, zero=zero)
     before = state_of(engine)
-    engine.accumulate(slope(0), 1 / mesh.replicas, last=True)
+    engine.accumulate([slope(0)], 1 / mesh.replicas)
     norm, after = engine.step(1e6).item(), state_of(engine)
     return norm, torch.cat(
         [(after[k] - before[k]).flatten() for k in after if k.startswith("weights")]
@@ -257,7 +256,7 @@ def poisoned(group, zero, offload):
         train(engine, [0])
         if poison:
             before = state_of(engine), working_weights(engine)
-            engine.accumulate(batch_of(rows_of(5)), math.inf if engine.mesh.replica else 1.0, last=True)
+            engine.accumulate([batch_of(rows_of(5))], math.inf if engine.mesh.replica else 1.0)
             assert not engine.step(0.01).isfinite()
             assert_same((state_of(engine), working_weights(engine)), before)
             if DEVICE.type == "cuda":  # where the refused step is counted
@@ -309,7 +308,7 @@ def stage_three_memory(group):
     weight = dict(block.named_parameters())["feed_forward.up.weight"]
     block.register_forward_pre_hook(lambda *_: memory.append(weakref.ref(weight.untyped_storage())))
     model.register_forward_hook(lambda *_: alive.append(memory[-1]() is not None))
-    engine.accumulate(batch_of(rows_of(0)), 1.0, last=True)
+    engine.accumulate([batch_of(rows_of(0))], 1.0)
     assert all(p.ds_persist and p.shape == p.ds_shape for p in model.decoder.norm.parameters())
     return max(held), alive, sum(len(p.master) for p in engine.partitions)
 
@@ -336,7 +335,7 @@ def reductions(group, sparse):
 
         engine.accumulate(batch_of(rows_of(2)[:1]), 0.1, last=False)
         assert not sizes()
-        engine.accumulate(batch_of(rows_of(3 + engine.mesh.replica)[:1]), 0.1, last=True)
+        engine.accumulate([batch_of(rows_of(3 + engine.mesh.replica)[:1])], 0.1)
         during = sizes()
         engine.step(0.01)
         return during, sizes(), history, state_of(engine)
@@ -384,7 +383,7 @@ def branching(group, zero, reentrant=False):
         engine = build_engine(Branches(reentrant), awkward, mesh, OPTIM, zero=zero)
     state_of(engine)  # the ranks drew different values, and must now agree
     try:
-        engine.accumulate(slope(0 if reentrant else mesh.replica, 3 + mesh.replica), 1.0, last=True)
+        engine.accumulate([slope(0 if reentrant else mesh.replica, 3 + mesh.replica)], 1.0)
         return engine.step(0.01).item()
     except StrettoError as error:
         return str(error)
@@ -432,7 +431,7 @@ def test_the_norm_of_a_long_gradient_is_exact():
     model = nn.Linear(2000, 2000, bias=False)
     model.forward = lambda *_, **__: model.weight.sum()
     engine = build_engine(model, awkward, mesh_of(None, 1), OPTIM)
-    engine.accumulate(slope(0), 0.1, last=True)
+    engine.accumulate([slope(0)], 0.1)
     assert engine.step(0.0).item() == pytest.approx(200, rel=3e-5)
 
 

@@ -12,9 +12,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from stretto.data import Batch
 from stretto.nn import GPTConfig
+from stretto.runtime.capture import Recorder
 from stretto.training import graphs
 from stretto.training.engines import build_engine
-from stretto.training.evaluation import scoring
+from stretto.training.validation import scoring
 from tests.nn import dense
 from tests.nn.cases import batch, build
 from tests.ranks import DEVICE, assert_near
@@ -54,7 +55,7 @@ def on_tape(sums):
         torch._foreach_copy_(sums, before)  # a capture computes nothing
         return lambda: tape.replay(result)
 
-    return mock.patch.multiple(graphs.Recorder, capture=capture, has_room=lambda _: True)
+    return mock.patch.multiple(Recorder, capture=capture, has_room=lambda _: True)
 
 
 def passes(group, graphed, wire):
@@ -106,7 +107,7 @@ def test_an_engine_replays_training_and_validation_of_one_shape_apart():
                 ids = batch(config, 2, 40, seed=step)[0]
                 rows = Batch(ids, ids, torch.tensor([0, 40, 80]))
                 found += [
-                    engine.accumulate(rows, 1 / (step + 70), True),
+                    engine.accumulate([rows], 1 / (step + 70)),
                     engine.evaluate(rows),
                     engine.step(0.01),
                 ]
@@ -146,7 +147,7 @@ def stand_in_graphs():
 
     with (
         mock.patch.multiple(torch.cuda, CUDAGraph=Graph, graph=lambda *_, **__: contextlib.nullcontext()),
-        mock.patch.object(graphs.Recorder, "has_room", lambda _: True),
+        mock.patch.object(Recorder, "has_room", lambda _: True),
     ):
         yield alive
 
@@ -155,7 +156,7 @@ def test_a_replay_keeps_what_its_graph_reads():
     operand = torch.ones(3)
     watched = weakref.ref(operand)
     with stand_in_graphs():
-        replay = graphs.Recorder().capture(operand.sum)
+        replay = Recorder().capture(operand.sum)
     del operand
     assert watched() is not None
     del replay
@@ -167,7 +168,7 @@ def test_a_released_engine_holds_no_graph():
     engine = build_engine(make_model(CONFIG), awkward, mesh_of(None, 1), OPTIM, graphs=True)
     with stand_in_graphs() as alive:
         for _ in range(graphs.WARM_UP + 1):
-            engine.accumulate(Batch(*batch(CONFIG), torch.tensor([0, 7, 14])), 1.0, last=True)
+            engine.accumulate([Batch(*batch(CONFIG), torch.tensor([0, 7, 14]))], 1.0)
         assert len(alive) == 1
         engine.release()
         assert not alive

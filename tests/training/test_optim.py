@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR
 
+from stretto.comm.mesh import Mesh
+from stretto.config import OptimConfig
 from stretto.errors import StrettoError
-from stretto.training.mesh import Mesh
-from stretto.training.optim import OptimConfig, learning_rate
+from stretto.training.optim import learning_rate
 
 CONFIG = OptimConfig(lr=0.5, warmup=4, final_lr_fraction=0.2)
 

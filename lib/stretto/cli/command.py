@@ -8,7 +8,7 @@ from typing import Any
 
 from stretto.cli.compose import Composer
 from stretto.cli.help import describe_keys
-from stretto.training.faults import abort, leave
+from stretto.runtime.faults import abort, leave
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Composes configs with Hydra, and turns them into the dataclasses of `stretto.training.config`."""
+"""Composes configs with Hydra, and turns them into the dataclasses of `stretto.config`."""
 
 import difflib
 import itertools
@@ -25,9 +25,9 @@ from yaml import YAMLError
 
 from stretto.cli.help import keys
 from stretto.cli.text import as_typed, escaped
+from stretto.config import SETTINGS, EvaluateConfig, TrainConfig
 from stretto.data import DataConfig
 from stretto.errors import StrettoError
-from stretto.training.config import SETTINGS, EvaluateConfig, TrainConfig
 
 PACKAGED = "stretto.configs"
 FOLDERS = ("run_dir", "model.pretrained", "data.tokenizer")

@@ -9,8 +9,8 @@ from dataclasses import fields, is_dataclass
 from importlib import resources
 from typing import Any, NamedTuple
 
+from stretto.config import TrainConfig
 from stretto.data import Texts
-from stretto.training.config import TrainConfig
 
 _FIELD = re.compile(
     r"^(?:    # (?P<above>.*)\n)?    (?P<name>\w+): .*?(?:  # (?P<beside>.*))?$", re.MULTILINE

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stretto.comm.links import Link, Wait, labelled
+from stretto.comm.links import Link, Wait
 from stretto.ops import norm
 from stretto.ops.moves import SHARE, SPLIT, TRUST
+from stretto.runtime.private import labelled
 
 
 class FusedNorm(NamedTuple):

@@ -9,7 +9,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from stretto.comm.group import Group
 from stretto.errors import StrettoError
 from stretto.ops import int8
 from stretto.ops.moves import JOIN, SHARE, SPLIT, SUM
+from stretto.runtime.private import is_tracing, labelled
 
 WIRES = ("exact", "int8")
 Middle = Callable[[Tensor], tuple[Tensor, Any]]
@@ -29,20 +30,6 @@ Wait = Callable[[], tuple[Tensor, Any]]
 # torch 2.13 renamed these two.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-
-
-def labelled(name: str) -> AbstractContextManager[Any]:
-    """A named range in a profiler's trace; free when nothing is recording."""
-    return (
-        torch.profiler.record_function(name)
-        if torch.autograd.profiler._is_profiler_enabled
-        else nullcontext()
-    )
-
-
-def is_tracing() -> bool:
-    """Whether `make_fx` is capturing a graph."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from typing import Any
 from filelock import FileLock
 
 from stretto.data.config import DataConfig
-from stretto.disk import sync
 from stretto.errors import StrettoError
+from stretto.runtime.files import sync
 
 FORMAT = 1
 REMEMBER_FROM = 2**26  # bytes; smaller files are hashed again on each run, which is quick and cannot go stale

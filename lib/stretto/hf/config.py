@@ -3,7 +3,7 @@
 from stretto.errors import StrettoError
 from stretto.hf.families import FAMILIES, Family
 from stretto.hf.settings import Json, Key, Only, Setting, unsupported
-from stretto.nn import GPTConfig
+from stretto.models.config import GPTConfig
 
 _EVERY_FAMILY: tuple[Setting, ...] = (
     Key("initializer_range", 0.02, "init_std"),

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from stretto.disk import sync
 from stretto.errors import StrettoError
+from stretto.runtime.files import sync
 
 _MANIFEST = ".stretto-export"  # lists an export's own files, which are all that a later one may replace
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stretto.errors import StrettoError
 from stretto.hf.writer import Read
-from stretto.nn import LanguageModel
+from stretto.models.language_model import LanguageModel
 from stretto.nn.state import own_term, shards_by_name
 
 

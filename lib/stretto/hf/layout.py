@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from stretto.hf.families import Family
-from stretto.nn import GPTConfig, LanguageModel, shards
+from stretto.models.config import GPTConfig
+from stretto.models.language_model import LanguageModel
+from stretto.nn import shards
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,13 @@ from stretto.errors import StrettoError
 from stretto.hf.gather import gather_on_first_rank
 from stretto.hf.pretrained import Pretrained
 from stretto.hf.writer import Read, export
-from stretto.nn import LanguageModel, materialize
+from stretto.models.language_model import LanguageModel
+from stretto.nn import materialize
+from stretto.nn.builtin import builtin
 from stretto.nn.linear import ParallelLinear
 
 
+@builtin
 class GPT(LanguageModel):
     # Where `from_pretrained` found the model: the name that it was given, and the folder with its tokenizer.
     _base: str | None = None

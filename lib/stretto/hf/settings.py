@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, get_type_hints
 
 from stretto.errors import StrettoError
-from stretto.nn import GPTConfig, RopeScaling
+from stretto.models.config import GPTConfig, RopeScaling
 
 Json = dict[str, Any]
 

@@ -16,7 +16,7 @@ from stretto.hf.config import write_config
 from stretto.hf.folder import publishing
 from stretto.hf.layout import Stored, layout
 from stretto.hf.settings import Json
-from stretto.nn import GPTConfig
+from stretto.models.config import GPTConfig
 
 Read = Callable[[str], Tensor]
 Layout = dict[str, list[Stored]]

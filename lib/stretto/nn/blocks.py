@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from stretto.comm import Group, Partial
 from stretto.comm.links import Link
 from stretto.errors import StrettoError
+from stretto.nn.builtin import builtin
 from stretto.nn.linear import ParallelLinear
 from stretto.nn.passes import forward_pass
 from stretto.nn.sharding import ShardedModule, group_of, is_foreign
@@ -139,6 +140,7 @@ class DecoderBlockBase(nn.Module):
         return tickets
 
 
+@builtin
 class DecoderBlock(DecoderBlockBase):
     """h += attention(norm(h)); h += feed_forward(norm(h)). Two exchanges."""
 
@@ -149,6 +151,7 @@ class DecoderBlock(DecoderBlockBase):
         ]
 
 
+@builtin
 class DecoderBlockJ(DecoderBlockBase):
     """h += attention(norm(h)) + feed_forward(norm(h)). One exchange.
 

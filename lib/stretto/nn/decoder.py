@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from stretto.comm import Group, GroupLike, Partial
 from stretto.comm.links import WIRES, Link
-from stretto.errors import StrettoError
+from stretto.errors import StrettoError, require_choice
 from stretto.nn.blocks import DecoderBlockBase, packing_of
-from stretto.nn.config import require_choice
+from stretto.nn.builtin import builtin
 from stretto.nn.linear import ParallelLinear, QKVParallelLinear
 from stretto.nn.passes import forward_pass
 from stretto.nn.rotary import Rotary
@@ -20,11 +20,13 @@ from stretto.nn.sharding import group_of
 from stretto.nn.sublayers import rate
 from stretto.overlap import Packing, Slice, split_batch, split_seq
 from stretto.overlap.slices import Offsets
-from stretto.overlap.steps import RECOMPUTE, Runner, compiler_settings, runner
+from stretto.overlap.steps import RECOMPUTE, Runner, runner
+from stretto.runtime.private import compiler_settings
 
 Head = Callable[[int, Tensor], Tensor]
 
 
+@builtin
 class ContextDecoder(nn.Module):
     """Runs `blocks`, then `norm`, with blocking collectives.
 
@@ -143,6 +145,7 @@ class ContextDecoder(nn.Module):
         return runner(self.recompute if torch.is_grad_enabled() else "none", backend)
 
 
+@builtin
 class ParallelContextDecoder(ContextDecoder):
     """Cuts its input into `slices`, so that one computes while another's exchange travels.
 

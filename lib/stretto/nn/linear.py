@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 from stretto.comm import Group, GroupLike, Partial
 from stretto.comm.group import partition
+from stretto.comm.holders import Holders
 from stretto.errors import StrettoError
+from stretto.nn.builtin import builtin
 from stretto.nn.replicated import summed_gradients
 from stretto.nn.sharding import Placement, ShardedModule
 from stretto.ops import fp8
@@ -91,6 +93,7 @@ class ParallelLinear(ShardedModule):
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, tp={self.group.size}"
 
 
+@builtin
 class ColumnParallelLinear(ParallelLinear):
     """Each rank computes some output features: `[..., in]` -> `[..., local out]`.
 
@@ -160,6 +163,7 @@ class ColumnParallelLinear(ParallelLinear):
         return torch.cat([piece for part in zip(*pieces, strict=True) for piece in part], -1)
 
 
+@builtin
 class RowParallelLinear(ParallelLinear):
     """Each rank multiplies some input features: `[..., local in]` -> `[..., out]`, summed over ranks.
 
@@ -213,6 +217,7 @@ def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[range, range
     ]
 
 
+@builtin
 class QKVParallelLinear(ColumnParallelLinear):
     """Queries, keys and values in one product: `[..., in]` -> three `[..., local heads, head_size]`.
 
@@ -249,9 +254,11 @@ class QKVParallelLinear(ColumnParallelLinear):
         rank = self.group.rank
         spans, kv = self.spans[rank], self.dealt[rank][1]
         queries = Placement(name, (self.out_features, *row), 0, spans[:1], std=std)
-        lowest = rank == 0 or self.dealt[rank - 1][1] != kv
+        ranks = partition(self.group.size, self.kv_heads)[kv.start]
         self.place(name, queries, **factory)
-        shared = replace(queries, spans=spans[1:], owner=lowest, holders=(kv.start, self.kv_heads))
+        shared = replace(
+            queries, spans=spans[1:], owner=rank == ranks.start, holders=Holders(ranks, self.kv_heads)
+        )
         self.place(f"shared_{name}", shared, **factory)
 
     def _local(self, name: str) -> Any:

@@ -5,9 +5,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from stretto.comm.exchange import FusedNorm
+from stretto.nn.builtin import builtin
 from stretto.ops.norm import norm
 
 
+@builtin
 class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm` over the last dimension, with right derivatives at every order."""
 
@@ -18,6 +20,7 @@ class LayerNorm(nn.LayerNorm):
         return norm(x, self.weight, self.bias, self.eps, True)
 
 
+@builtin
 class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm` over the last dimension, with a fused backward on CPUs too."""
 

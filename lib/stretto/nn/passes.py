@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from stretto.comm import Group
-from stretto.comm.links import Link, is_tracing
+from stretto.comm.links import Link
 from stretto.nn.norm import fused
 from stretto.nn.replicated import summed_gradients
 from stretto.nn.sharding import is_foreign
 from stretto.overlap import Slice
 from stretto.overlap.schedule import ParallelSchedule, Schedule
 from stretto.overlap.steps import Runner, Step
+from stretto.runtime.private import is_tracing
 
 
 @contextmanager

@@ -11,15 +11,15 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stretto.comm import Group
-from stretto.comm.links import labelled
+from stretto.comm.holders import Holders, sum_over
 from stretto.nn.sharding import is_foreign, placements_of
-from stretto.ops.moves import SUM
+from stretto.runtime.private import labelled
 
-Slot = tuple[nn.Module, str, tuple[int, int]]  # a parameter's module, its key and its holders
+Slot = tuple[nn.Module, str, Holders]  # a parameter's module, its key and its holders
+_EVERYONE = Holders(range(0))
 
 
 @contextmanager
@@ -44,14 +44,14 @@ def _collect(module: nn.Module, lender: nn.Module | None, scopes: dict[nn.Module
         lender = module
     placements = placements_of(module)
     for key, parameter in module._parameters.items():
-        holders = placements[key].holders if key in placements else (0, 1)
+        holders = placements[key].holders if key in placements else _EVERYONE
         if parameter is not None and holders:
             resident = getattr(parameter, "ds_persist", True) and parameter.shape == getattr(
                 parameter, "ds_shape", parameter.shape
             )
             scopes.setdefault(lender if resident else module, []).append((module, key, holders))
     if is_foreign(module):  # a tensor set from outside, such as an encoder's output, is replicated too
-        given = [(module, key, (0, 1)) for key, value in vars(module).items() if isinstance(value, Tensor)]
+        given = [(module, key, _EVERYONE) for key, value in vars(module).items() if isinstance(value, Tensor)]
         scopes.setdefault(None, []).extend(given)
     for child in module.children():
         _collect(child, lender, scopes)
@@ -95,7 +95,7 @@ class _Bucket:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.partial: dict[int, tuple[Tensor, tuple[int, int]]] = {}
+        self.partial: dict[int, tuple[Tensor, Holders]] = {}
         self.summed: dict[int, Tensor] = {}
 
     def withdraw(self, index: int) -> Tensor:
@@ -104,23 +104,21 @@ class _Bucket:
         return self.summed.pop(index)
 
     def _sum(self) -> None:
-        # Each set of holders has its own stretch of the message, and the others add zeros there.
-        stretches = [
-            F.pad(grad.flatten(), (mine * grad.numel(), (sets - mine - 1) * grad.numel()))
-            for grad, (mine, sets) in self.partial.values()
-        ]
-        message = torch.cat(stretches)
-        with labelled("replicated gradients: all-reduce"):
-            total = self.group.move(message.to(torch.promote_types(message.dtype, torch.float32)), SUM)
-        parts = total.split([len(stretch) for stretch in stretches])
-        for (index, (grad, (mine, sets))), part in zip(self.partial.items(), parts, strict=True):
-            self.summed[index] = part.view(sets, *grad.shape)[mine].clone()
+        for sets in sorted({holders.sets for _, holders in self.partial.values()}):
+            grads = {i: grad for i, (grad, holders) in self.partial.items() if holders.sets == sets}
+            message = torch.cat([grad.flatten() for grad in grads.values()])
+            message = message.to(torch.promote_types(message.dtype, torch.float32))
+            with labelled("replicated gradients: sum"):
+                total = sum_over(self.partial[next(iter(grads))][1], message, self.group.process_group)
+            parts = total.split([grad.numel() for grad in grads.values()])
+            for (index, grad), part in zip(grads.items(), parts, strict=True):
+                self.summed[index] = part.view_as(grad).clone()
         self.partial.clear()
 
 
 class _Deposit(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bucket: _Bucket, index: int, holders: tuple[int, int]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bucket: _Bucket, index: int, holders: Holders) -> Tensor:
         ctx.bucket, ctx.index, ctx.holders = bucket, index, holders
         return x.detach()
 

@@ -1,14 +1,21 @@
 """Rotary position embeddings."""
 
-import math
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from stretto.nn.config import RopeScaling
+from stretto.nn.builtin import builtin
 from stretto.overlap import Context, Slice
 
 
+class Scaling(Protocol):
+    """A way to reach longer contexts, such as `RopeScaling`."""
+
+    def stretch(self, frequencies: Tensor) -> Tensor: ...
+
+
+@builtin
 class Rotary(nn.Module):
     """Turns the first `size` dimensions of each head, in pairs, by angles that grow with position.
 
@@ -17,7 +24,7 @@ class Rotary(nn.Module):
     """
 
     def __init__(
-        self, size: int, base: float = 10000.0, interleaved: bool = False, scaling: RopeScaling | None = None
+        self, size: int, base: float = 10000.0, interleaved: bool = False, scaling: Scaling | None = None
     ) -> None:
         super().__init__()
         self.size, self.base, self.interleaved, self.scaling = size, base, interleaved, scaling
@@ -49,10 +56,4 @@ class Rotary(nn.Module):
 
     def _frequencies(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         frequencies = 1 / self.base ** (torch.arange(0, self.size, 2, dtype=dtype, device=device) / self.size)
-        if (scaling := self.scaling) is None:
-            return frequencies
-        turns = scaling.original_positions * frequencies / (2 * math.pi)
-        kept = (
-            (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
-        ).clamp(0, 1)
-        return (1 - kept) * frequencies / scaling.factor + kept * frequencies
+        return frequencies if self.scaling is None else self.scaling.stretch(frequencies)

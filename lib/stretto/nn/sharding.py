@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stretto.comm import Group, GroupLike
+from stretto.comm.holders import Holders
 from stretto.errors import StrettoError
 
 # Random values are drawn for this many indices at a time, each lot from its own seed, so that a
@@ -25,9 +26,13 @@ class Placement:
     dim: int
     spans: tuple[range, ...]
     owner: bool = True  # false where a lower rank holds the same values
-    # For values that several ranks hold: this rank's set of holders, and how many sets there are.
-    holders: tuple[int, int] | None = None
+    holders: Holders | None = None  # if other ranks may hold the same values, whose gradients are summed
     std: float = 0.0
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether every rank of the group holds these values."""
+        return self.holders is not None and self.holders.sets == 1
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -87,7 +92,7 @@ class ShardedModule(nn.Module):
         self.mark_sharded()
 
     def replicated(self, name: str, shape: tuple[int, ...], std: float = 0.0) -> Placement:
-        return Placement(name, shape, 0, (range(shape[0]),), self.group.rank == 0, (0, 1), std)
+        return _replicated(name, shape, self.group, std)
 
     def reset_parameters(self) -> None:
         for key in self.placements:
@@ -108,7 +113,7 @@ class ShardedModule(nn.Module):
         """Set the flag by which DeepSpeed counts a parameter on this rank in its gradient norm."""
         for key, placement in self.placements.items():
             if (parameter := self._parameters.get(key)) is not None:
-                parameter.tensor_model_parallel = placement.owner and placement.holders != (0, 1)  # type: ignore[attr-defined]
+                parameter.tensor_model_parallel = placement.owner and not placement.is_replicated  # type: ignore[attr-defined]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         super()._apply(*args, **kwargs)
@@ -129,6 +134,11 @@ class ShardedModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.mark_sharded()
+
+
+def _replicated(name: str, shape: tuple[int, ...], group: Group, std: float = 0.0) -> Placement:
+    rows = range(shape[0] if shape else 1)
+    return Placement(name, shape, 0, (rows,), group.rank == 0, Holders(range(group.size)), std)
 
 
 def _record_share(module: ShardedModule, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
@@ -164,13 +174,12 @@ def group_of(model: nn.Module) -> Group:
 def shards(model: nn.Module) -> list[Shard]:
     """One shard for each distinct parameter. Those of ordinary modules count as replicated."""
     found: dict[int, Shard] = {}
-    first = group_of(model).rank == 0
+    group = group_of(model)
     for path, module in model.named_modules():
         placements = placements_of(module)
         for key, parameter in module.named_parameters(recurse=False):
             shape = tuple(getattr(parameter, "ds_shape", parameter.shape))
-            whole = Placement(key, shape, 0, (range(shape[0] if shape else 1),), first, (0, 1))
-            fields = vars(placements.get(key, whole))
+            fields = vars(placements.get(key) or _replicated(key, shape, group))
             name = f"{path}.{fields['name']}" if path else fields["name"]
             found.setdefault(id(parameter), Shard(**{**fields, "name": name}, parameter=parameter))
     return list(found.values())

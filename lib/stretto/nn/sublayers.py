@@ -7,12 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stretto.comm import Group, GroupLike
+from stretto.nn.builtin import builtin
 from stretto.nn.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from stretto.nn.norm import RMSNorm
 from stretto.nn.rotary import Rotary
 from stretto.overlap import Context
 
 
+@builtin
 class Attention(nn.Module):
     """Causal grouped-query attention, with the heads dealt over the ranks."""
 
@@ -63,6 +65,7 @@ class Attention(nn.Module):
         return self.out(context.attend(q, k, v, self.window, rate(self.dropout)).flatten(1))
 
 
+@builtin
 class FeedForward(nn.Module):
     """down(activation(up(x))). If `gated`, `up` is two matrices fused: activation(gate(x)) * up(x)."""
 

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from stretto.comm import Group, GroupLike, Partial
 from stretto.comm.group import partition
-from stretto.comm.links import is_tracing
 from stretto.errors import StrettoError
+from stretto.nn.builtin import builtin
 from stretto.nn.linear import ColumnParallelLinear
 from stretto.nn.sharding import Placement, ShardedModule
 from stretto.ops.cross_entropy import GradientSum, linear_cross_entropy
 from stretto.ops.moves import SHARE, SUM
+from stretto.runtime.private import is_tracing
 
 IGNORED = -100
 
@@ -39,6 +40,7 @@ def check_ids(ids: Tensor, size: int, what: str, ignored: int | None = None) -> 
         )
 
 
+@builtin
 class VocabParallelEmbedding(ShardedModule):
     """Each rank holds some rows: ids `[...]` -> `[..., embedding_dim]`.
 
@@ -97,6 +99,7 @@ class VocabParallelEmbedding(ShardedModule):
         return f"{self.num_embeddings}, {self.embedding_dim}, tp={self.group.size}"
 
 
+@builtin
 class VocabParallelHead(ColumnParallelLinear):
     """Logits, or their cross-entropy without ever holding them all.
 

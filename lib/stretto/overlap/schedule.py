@@ -15,11 +15,12 @@ from torch import Tensor
 
 from stretto.comm import Partial
 from stretto.comm.exchange import Entry, Exchange, Exit, FusedNorm
-from stretto.comm.links import Link, labelled
+from stretto.comm.links import Link
 from stretto.errors import StrettoError
 from stretto.ops.moves import FIRST, TRUST
 from stretto.overlap.slices import Past, Slice
 from stretto.overlap.steps import Runner, Step, run_plainly
+from stretto.runtime.private import labelled
 
 Tickets = tuple[Tensor, ...]
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stretto.comm.links import is_tracing
 from stretto.errors import StrettoError
 from stretto.ops.attention import attention
+from stretto.runtime.private import is_tracing
 
 Offsets = Tensor | Sequence[int] | None
 Past = tuple[Tensor, ...]

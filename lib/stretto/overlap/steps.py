@@ -1,8 +1,7 @@
 """One step of the residual stream on one slice: plain, recomputed or compiled."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from stretto.comm import Partial
 from stretto.overlap.slices import Context, Past, Slice
+from stretto.runtime.private import expect_other_sizes
 
 RECOMPUTE = ("none", "cheap", "full")
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "stretto::product")
@@ -64,28 +64,15 @@ def _unbound(function: Any) -> Any:
     return functools.partial(function.__func__, function.__self__) if is_method else function
 
 
-@contextmanager
-def compiler_settings() -> Iterator[None]:
-    """For a pass with compiled steps."""
-    with (
-        # One variant for each kind of step, size of slice and mode soon passes the default of 8.
-        torch._dynamo.config.patch(recompile_limit=128),
-        # Or a later run would trace the linear layers' backward again, before it found their kernels.
-        torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
-    ):
-        yield
-
-
 def _mark_lengths(slice: Slice, *by_token: Tensor | None) -> None:
     """Tell the compiler which sizes will change."""
-    mark = torch._dynamo.maybe_mark_dynamic
-    mark(slice.offsets, 1)
+    expect_other_sizes(slice.offsets, 1)
     if slice.varies:
         for table in slice.tables.values():
-            mark(table, 1)
+            expect_other_sizes(table, 1)
         for x in (slice.positions, *by_token):
             if x is not None:
-                mark(x, 0)
+                expect_other_sizes(x, 0)
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""The trainer: its loop, engines and checkpoints."""

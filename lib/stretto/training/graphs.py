@@ -2,20 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from stretto.nn import GPTConfig, LanguageModel
-from stretto.nn.inputs import Inputs
+from stretto.models.config import GPTConfig
+from stretto.models.inputs import Inputs
+from stretto.models.language_model import LanguageModel
 from stretto.ops.attention_cuda import is_fused
+from stretto.runtime.capture import Recorder, Replay, everywhere
 
 WARM_UP = 2  # plain passes of a shape before it is captured: compilers and NCCL cannot start up in a capture
 MOST = 32  # graphs for training, and as many for evaluation; further shapes run plainly
-
-Replay = Callable[[], Tensor]
 
 
 def can_capture_forward(shape: GPTConfig, device: torch.device, dtype: torch.dtype) -> bool:
@@ -27,41 +26,6 @@ def can_capture(shape: GPTConfig, recompute: str, device: torch.device, dtype: t
     """The same for training. Dropout and recomputation read and set random state on the host."""
     dropout = shape.dropout or shape.attention_dropout or shape.embedding_dropout
     return can_capture_forward(shape, device, dtype) and not dropout and recompute == "none"
-
-
-class Recorder:
-    """Captures graphs that share one pool of memory, so each result is good only until the next replay."""
-
-    def __init__(self) -> None:
-        self.pool: Any = None
-
-    def has_room(self) -> bool:
-        """The pool keeps a pass's activations for good, and plain passes need as many again."""
-        activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return torch.cuda.mem_get_info()[0] + cached > 2.5 * activations
-
-    def capture(self, work: Replay) -> Replay:
-        """Record `work` without running it."""
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as the one that saves checkpoints, may go on using the GPU.
-        with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
-            result = work()
-        self.pool = graph.pool()
-
-        def replay(operands: Replay = work) -> Tensor:  # holding `work` keeps what the graph reads allocated
-            graph.replay()
-            return result
-
-        return replay
-
-
-def everywhere(condition: bool, group: dist.ProcessGroup | None, device: torch.device) -> bool:
-    """Whether `condition` holds on every rank. NCCL needs all of them to capture, or none."""
-    votes = torch.tensor(int(condition), device=device)
-    if group is not None:
-        dist.all_reduce(votes, dist.ReduceOp.MIN, group)
-    return bool(votes)
 
 
 class _Graph(NamedTuple):

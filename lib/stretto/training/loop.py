@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from threading import Event
 
 import numpy as np
-import torch
 from torch.profiler import record_function
 
+from stretto.comm.mesh import host_sum
+from stretto.config import TrainConfig
 from stretto.data import Loader, Rows, Step
 from stretto.errors import StrettoError
-from stretto.training.config import TrainConfig
+from stretto.planning.rates import matmul_rate
+from stretto.runtime.meter import Moment, Reading, peak_memory
 from stretto.training.engines import Engine
-from stretto.training.evaluation import mean_loss
-from stretto.training.meter import Moment, Reading, matmul_rate, peak_memory
 from stretto.training.metrics import Record
 from stretto.training.optim import learning_rate
-from stretto.training.world import host_sum
+from stretto.training.validation import mean_loss
 
 
 class NotFinite(StrettoError):
@@ -72,16 +72,14 @@ class Loop:
                 return
 
     def _launch(self, number: int, step: Step, start: Moment) -> Launched:
-        config, losses = self.config, []
-        for index, batch in enumerate(step.batches):
-            seed_dropout(self.mesh.device, config.train.seed, number, index, self.mesh.replica)
-            with record_function("forward and backward"):
-                last = index == len(step.batches) - 1
-                losses.append(self.engine.accumulate(batch, 1 / step.targets, last))
+        config, replica = self.config, self.mesh.replica
+        seeds = [_dropout_seed(config.train.seed, number, i, replica) for i in range(len(step.batches))]
+        with record_function("forward and backward"):
+            loss = self.engine.accumulate(step.batches, 1 / step.targets, seeds)
         lr = learning_rate(config.optim, number, config.train.steps)
         with record_function("update"):
             norm = self.engine.step(lr)
-        return Launched(number, lr, step.tokens, Reading(start, torch.stack(losses).sum(), norm))
+        return Launched(number, lr, step.tokens, Reading(start, loss, norm))
 
     def _settle(self, step: Launched) -> Record:
         """Wait for the step's numbers. The ranks share them, so all reach the same verdict."""
@@ -121,9 +119,6 @@ class Loop:
         return True
 
 
-def seed_dropout(device: torch.device, *place: int) -> None:
-    """Make the masks depend only on the micro-batch's place in the run, so that a resume repeats them."""
-    seed = int(np.random.SeedSequence(place).generate_state(1, np.uint64)[0])
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+def _dropout_seed(*place: int) -> int:
+    """It depends only on the micro-batch's place in the run, so that a resume repeats the masks."""
+    return int(np.random.SeedSequence(place).generate_state(1, np.uint64)[0])

@@ -8,9 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Protocol
 
+from stretto.config import TrainConfig
 from stretto.errors import StrettoError
-from stretto.training.config import TrainConfig
-from stretto.training.progress import Progress
+from stretto.runtime.progress import Progress
 from stretto.training.run_folder import CURVES, METRICS
 
 Record = dict[str, float]

@@ -11,15 +11,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from stretto.comm.mesh import Mesh, on_first_rank
+from stretto.config import SETTINGS, TrainConfig
 from stretto.data import Rows, Tokenizer
-from stretto.disk import sync
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained
-from stretto.training.blueprint import Blueprint
-from stretto.training.config import SETTINGS, TrainConfig
-from stretto.training.layout import Layout
-from stretto.training.mesh import Mesh
-from stretto.training.world import on_first_rank
+from stretto.planning.blueprint import Blueprint
+from stretto.planning.plan import Layout
+from stretto.runtime.files import sync
 
 TOKENIZER = "tokenizer"
 BASE = "base"  # the pretrained model's config files, which an export starts from

@@ -7,32 +7,32 @@ from typing import Any
 
 import torch
 
+from stretto.comm.mesh import Mesh, build_mesh, gather, on_first_rank
+from stretto.config import TrainConfig
 from stretto.data import Loader, Rows, Tokenizer, load_tokenizer, prepare
 from stretto.errors import StrettoError
 from stretto.ops import fp8
-from stretto.training import planner, run_folder
-from stretto.training.blueprint import Blueprint
+from stretto.planning import probe
+from stretto.planning.blueprint import Blueprint
+from stretto.planning.estimate import Census
+from stretto.planning.plan import Layout, choose_slices
+from stretto.planning.summary import summary
+from stretto.runtime.faults import stop_requests
+from stretto.runtime.meter import device_memory
+from stretto.runtime.progress import announce
+from stretto.training import run_folder
 from stretto.training.checkpoint import Checkpoints
-from stretto.training.config import TrainConfig
 from stretto.training.engines import Engine, build_engine
-from stretto.training.estimate import Census
-from stretto.training.faults import stop_requests
-from stretto.training.generation import complete
 from stretto.training.graphs import can_capture
-from stretto.training.layout import Layout, choose_slices
 from stretto.training.loop import Loop, NotFinite
-from stretto.training.mesh import Mesh, gather
-from stretto.training.meter import device_memory
 from stretto.training.metrics import recording
 from stretto.training.profiling import traced
-from stretto.training.progress import announce
-from stretto.training.summary import summary
-from stretto.training.world import build_mesh, on_first_rank
+from stretto.training.samples import complete
 
 
 def train(config: TrainConfig) -> bool:
     """Train in the initialised world, or as one process. Returns False if a signal ended the run early."""
-    mesh = build_mesh(config.device, config.parallel)
+    mesh = build_mesh(config.device, config.parallel.tp, config.parallel.timeout)
     config.run_dir = gather(config.run_dir, mesh.control)[0]  # a name with the time in it differs by rank
     run = Run.of(config, mesh)  # bad input is refused before the folder is touched
     with run_folder.locked(Path(config.run_dir), mesh):
@@ -135,7 +135,7 @@ class Run:
         slices, link = kept or choose_slices(config.parallel), None
         # The planner times built-in blocks, which say nothing about a user's class.
         if not kept and config.parallel.slices == "auto" and layout.tp > 1 and not self.blueprint.target:
-            plan = planner.measure(self.blueprint, layout, config.data.seq_len, mesh, graphs)
+            plan = probe.measure(self.blueprint, layout, config.data.seq_len, mesh, graphs)
             slices, link = plan.slices, plan.describe()
         on_first_rank(mesh, lambda: run_folder.store_plan(config, layout, slices))
         return slices, link

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Container
 from pathlib import Path
 
-from stretto.disk import sync
+from stretto.runtime.files import sync
 
 MANIFEST = "manifest.json"
 SUMS = "SHA256SUMS"

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from stretto.comm.mesh import Mesh, gather
 from stretto.errors import StrettoError
 from stretto.training.checkpoint import folders, storage
 from stretto.training.checkpoint.boxes import Box, buffer_boxes, part_boxes
 from stretto.training.checkpoint.saved import FORMAT, Saved, newest
 from stretto.training.engines import Engine
-from stretto.training.mesh import Mesh, gather
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from stretto.comm.mesh import gather
 from stretto.errors import StrettoError
 from stretto.nn import Shard
 from stretto.training.checkpoint import folders, storage
 from stretto.training.checkpoint.boxes import Box, buffer_boxes, shard_boxes
-from stretto.training.mesh import gather
 
 FORMAT = 1
 

@@ -5,12 +5,12 @@ import os
 import torch
 from torch import nn
 
+from stretto.comm.mesh import Mesh
+from stretto.config import OptimConfig
 from stretto.errors import StrettoError
 from stretto.nn import Fill
 from stretto.training.engines.base import Engine
 from stretto.training.engines.plain import PlainEngine
-from stretto.training.mesh import Mesh
-from stretto.training.optim import OptimConfig
 
 __all__ = ["Engine", "PlainEngine", "build_engine"]
 

@@ -4,20 +4,23 @@ import contextlib
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from stretto.comm.holders import Holders, sum_over
+from stretto.comm.mesh import Mesh
+from stretto.config import OptimConfig
 from stretto.data import Batch
 from stretto.errors import StrettoError
-from stretto.nn import Fill, LanguageModel, Shard, shards
+from stretto.models.language_model import LanguageModel
+from stretto.nn import Fill, Shard, shards
 from stretto.ops.adamw import adamw_step_
-from stretto.training.engines.state import Family, Part, Partition
-from stretto.training.mesh import Mesh
-from stretto.training.optim import OptimConfig
+from stretto.runtime.private import copy_each_, norm_of_each
+from stretto.training.engines.state import ParameterGroup, Part, Partition
 
 
 class Engine(ABC):
@@ -34,15 +37,26 @@ class Engine(ABC):
         self.updates = 0  # for Adam's bias correction
         self.shards = [_on_mesh(shard, mesh) for shard in shards(model)]
         self.frozen = [shard for shard in self.shards if not shard.parameter.requires_grad]
-        self.families = self._families()
+        self.groups = self._groups()
         _move_buffers(model, mesh.device)
 
-    @abstractmethod
-    def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
-        """Add the gradient of `scale` times the summed loss, and return that loss.
+    def accumulate(
+        self, batches: Sequence[Batch], scale: float, seeds: Sequence[int] | None = None
+    ) -> Tensor:
+        """Work out one step's gradient, of `scale` times the loss summed over this replica's micro-batches.
 
-        Gradients are summed over replicas. `last` marks the final micro-batch of a step.
+        Returns that loss. Gradients are summed over replicas. `seeds` start each micro-batch's dropout.
         """
+        losses = []
+        for index, batch in enumerate(batches):
+            if seeds is not None:
+                seed_dropout(self.mesh.device, seeds[index])
+            losses.append(self._accumulate(batch, scale, last=index == len(batches) - 1))
+        return torch.stack(losses).sum()
+
+    @abstractmethod
+    def _accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
+        """The same for one micro-batch. `last` marks the final one of a step."""
 
     @abstractmethod
     def step(self, lr: float) -> Tensor:
@@ -84,17 +98,17 @@ class Engine(ABC):
             yield (before + size // 2) * self.mesh.replicas // total == self.mesh.replica
             before += size
 
-    def _families(self) -> list[Family]:
+    def _groups(self) -> list[ParameterGroup]:
         members: dict[tuple[int, bool], list[Shard]] = {}
         for shard in self.shards:
             if shard.parameter.requires_grad:
-                key = (shard.holders[1] if shard.holders else 0, len(shard.shape) < 2)
+                key = (shard.holders.sets if shard.holders else 0, len(shard.shape) < 2)
                 members.setdefault(key, []).append(shard)
         if not members:
             raise StrettoError("The model has nothing to train. Leave requires_grad on for some parameter.")
         # Sorted as their gradients arrive: sharded matrices throughout backward, replicated ones at its end.
-        groups = [group for _, group in sorted(members.items())]
-        return [Family(group, len(group[0].shape) > 1, group[0].holders, group[0].owner) for group in groups]
+        kinds = [shards for _, shards in sorted(members.items())]
+        return [ParameterGroup(s, len(s[0].shape) > 1, s[0].holders, s[0].owner) for s in kinds]
 
     def _source(self, fill: Fill) -> Fill:
         """`fill`, except that a parameter which is already real keeps its first holder's values."""
@@ -102,7 +116,7 @@ class Engine(ABC):
         for shard in (shard for shard in self.shards if not shard.parameter.is_meta):
             values = shard.parameter.detach().to(self.mesh.device, torch.float32).contiguous()
             _broadcast(values, self.mesh.dp_group)
-            _broadcast(values, self.mesh.tp_group if shard.holders == (0, 1) else None)
+            _broadcast(values, self.mesh.tp_group if shard.is_replicated else None)
             kept[shard.parameter] = values.cpu()
 
         def source(shard: Shard, values: Tensor) -> None:
@@ -137,32 +151,35 @@ class Engine(ABC):
                 module.training = training
 
     def _norm(self, grads: list[list[Tensor]], partitioned: bool) -> Tensor:
-        """The global norm, from each family's summed gradient on this rank, in flat stretches."""
+        """The global norm, from each parameter group's summed gradient on this rank, in flat stretches."""
         mesh = self.mesh
         counted = []
-        for family, stretches in zip(self.families, grads, strict=True):
-            if family.holders and mesh.replicas > 2:
-                self._take_owners(family.holders, family.owner, stretches)
-            if family.owner:
+        for group, stretches in zip(self.groups, grads, strict=True):
+            if group.holders and mesh.replicas > 2:
+                self._take_owners(group, stretches)
+            if group.owner:
                 counted += stretches
         squares = _square_sum(counted, mesh.device)
-        for group in (mesh.tp_group, mesh.dp_group if partitioned else None):
-            if group is not None:
-                dist.all_reduce(squares, group=group)
+        for ranks in (mesh.tp_group, mesh.dp_group if partitioned else None):
+            if ranks is not None:
+                dist.all_reduce(squares, group=ranks)
         return squares.float().sqrt()
 
-    def _take_owners(self, holders: tuple[int, int], owner: bool, stretches: list[Tensor]) -> None:
+    def _take_owners(self, group: ParameterGroup, stretches: list[Tensor]) -> None:
         """Give all holders of the same parameters their owner's gradient.
 
         Three or more replicas are summed in an order that depends on the place in a bucket and on the ring.
         Those differ between tensor-parallel ranks, whose copies would drift apart.
         """
-        (mine, sets), sizes = holders, [len(grad) for grad in stretches]
-        message = torch.zeros(sets, sum(sizes), dtype=torch.float32, device=self.mesh.device)
-        if owner:
-            message[mine] = torch.cat(stretches)
-        dist.all_reduce(message, group=self.mesh.tp_group)
-        torch._foreach_copy_(stretches, message[mine].to(stretches[0].device).split(sizes))
+        if not group.owner:
+            for stretch in stretches:
+                stretch.zero_()
+        self._sum_over_holders(group, stretches)
+
+    def _sum_over_holders(self, group: ParameterGroup, stretches: list[Tensor]) -> None:
+        assert group.holders and self.mesh.tp_group
+        total = sum_over(group.holders, torch.cat(stretches).to(self.mesh.device), self.mesh.tp_group)
+        copy_each_(stretches, total.to(stretches[0].device).split([len(x) for x in stretches]))
 
     def _begin_update(self, norm: Tensor) -> Tensor:
         """Count the update and return the clipping factor; NaN, which stops it, unless the norm is finite."""
@@ -184,10 +201,16 @@ class Engine(ABC):
             lr=lr,
             betas=(beta1, beta2),
             eps=self.optim.eps,
-            weight_decay=self.optim.weight_decay if partition.family.decays else 0.0,
+            weight_decay=self.optim.weight_decay if partition.group.decays else 0.0,
             step=max(self.updates, 1),
             grad_scale=scale,
         )
+
+
+def seed_dropout(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 def adopt(parameter: nn.Parameter, values: Tensor) -> None:
@@ -204,7 +227,9 @@ def _on_mesh(shard: Shard, mesh: Mesh) -> Shard:
     """One rank has no copies; and a model of ordinary modules does not know that it runs on several."""
     if mesh.tp == 1:
         return dataclasses.replace(shard, holders=None)
-    return dataclasses.replace(shard, owner=mesh.tp_rank == 0) if shard.holders == (0, 1) else shard
+    if shard.is_replicated:
+        return dataclasses.replace(shard, owner=mesh.tp_rank == 0, holders=Holders(range(mesh.tp)))
+    return shard
 
 
 def _move_buffers(model: nn.Module, device: torch.device) -> None:
@@ -227,5 +252,5 @@ def _broadcast(values: Tensor, group: ProcessGroup | None) -> None:
 def _square_sum(grads: list[Tensor], device: torch.device) -> Tensor:
     # A CPU adds squares one by one in fp32, and over a long tensor the small ones get lost.
     blocks = [block for g in grads if len(g) for block in (g.split(1 << 16) if g.is_cpu else [g])]
-    norms = torch.stack(torch._foreach_norm(blocks)) if blocks else torch.zeros(0, device=device)
+    norms = torch.stack(norm_of_each(blocks)) if blocks else torch.zeros(0, device=device)
     return norms.double().square().sum().to(device)

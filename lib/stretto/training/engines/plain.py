@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stretto.comm.mesh import Mesh
+from stretto.config import OptimConfig
 from stretto.data import Batch
-from stretto.nn import Fill, LanguageModel, Shard
+from stretto.models.language_model import LanguageModel
+from stretto.nn import Fill, Shard
 from stretto.nn.linear import ParallelLinear
 from stretto.nn.sharding import is_foreign
 from stretto.training.engines.base import Engine, adopt
 from stretto.training.engines.reducer import Reducer, RowReducer, buckets
-from stretto.training.engines.state import Family, Partition, Run
+from stretto.training.engines.state import ParameterGroup, Partition, Segment
 from stretto.training.graphs import GraphedPasses
-from stretto.training.mesh import Mesh
-from stretto.training.optim import OptimConfig
 
 ALIGNMENT = 128  # elements; matrix kernels are slow on weights that do not start on a round address
 
@@ -34,12 +35,12 @@ class PlainEngine(Engine):
     ) -> None:
         super().__init__(model, mesh, optim, dtype)
         self.partitions = []
-        self.weights: list[Tensor] = []  # for each family, in the model's dtype: the master itself in fp32
+        self.weights: list[Tensor] = []  # for each group, in the model's dtype: the master itself in fp32
         self.grads: list[Tensor] = []
         self.sums: dict[Tensor, Tensor] = {}
         fill = self._source(fill)
-        for family in self.families:
-            self._flatten(family, fill)
+        for group in self.groups:
+            self._flatten(group, fill)
         for shard in self.frozen:
             adopt(shard.parameter, self._filled(shard, fill).to(dtype))
         self.publish()
@@ -54,7 +55,7 @@ class PlainEngine(Engine):
         if mesh.dp_group is not None:
             self._plan_reduction(mesh.dp_group)
 
-    def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
+    def _accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
         if last and self.reducer:
             self.reducer.arm()
         elif self.graphs:
@@ -97,21 +98,21 @@ class PlainEngine(Engine):
         if self.graphs:
             self.graphs.release()
 
-    def _flatten(self, family: Family, fill: Fill) -> None:
-        runs, end = [], 0
-        for shard, writes in zip(family.shards, self._deal(family.shards), strict=True):
+    def _flatten(self, group: ParameterGroup, fill: Fill) -> None:
+        segments, end = [], 0
+        for shard, writes in zip(group.shards, self._deal(group.shards), strict=True):
             size = math.prod(shard.local_shape)
-            runs.append(Run(shard, 0, slice(end, end + size), writes))
+            segments.append(Segment(shard, 0, slice(end, end + size), writes))
             end += size + -size % ALIGNMENT
         master = torch.zeros(end, dtype=torch.float32, device=self.mesh.device)
         weight, grad = master.to(self.dtype), torch.zeros_like(master)
-        for run in runs:
-            parameter, shape = run.shard.parameter, run.shard.local_shape
-            master[run.place] = self._filled(run.shard, fill).flatten()
-            adopt(parameter, weight[run.place].view(shape))
-            self.sums[parameter] = grad[run.place].view(shape)
+        for segment in segments:
+            parameter, shape = segment.shard.parameter, segment.shard.local_shape
+            master[segment.place] = self._filled(segment.shard, fill).flatten()
+            adopt(parameter, weight[segment.place].view(shape))
+            self.sums[parameter] = grad[segment.place].view(shape)
             parameter.register_post_accumulate_grad_hook(self._collect)
-        self.partitions.append(Partition(family, master, runs))
+        self.partitions.append(Partition(group, master, segments))
         self.weights.append(weight)
         self.grads.append(grad)
 
@@ -128,9 +129,9 @@ class PlainEngine(Engine):
             self.rows = RowReducer(sparse, self.sums[sparse.parameter], self.mesh)
         found = []
         for partition, grad in zip(self.partitions, self.grads, strict=True):
-            runs = partition.runs
-            cut = next((i for i, run in enumerate(runs) if run.shard is sparse), len(runs))
-            found += buckets(grad, runs[cut + 1 :]) + buckets(grad, runs[:cut])
+            segments = partition.segments
+            cut = next((i for i, segment in enumerate(segments) if segment.shard is sparse), len(segments))
+            found += buckets(grad, segments[cut + 1 :]) + buckets(grad, segments[:cut])
         self.reducer = Reducer(found, group)
 
     def _sparse_embedding(self) -> Shard | None:

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from stretto.comm.mesh import Mesh
 from stretto.errors import StrettoError
 from stretto.nn import Shard
-from stretto.training.engines.state import Run
-from stretto.training.mesh import Mesh
+from stretto.training.engines.state import Segment
 
 BUCKET = 1 << 23  # elements; a bucket closes once it has this many
 
@@ -20,14 +20,14 @@ class Bucket:
     parameters: list[nn.Parameter]
 
 
-def buckets(grad: Tensor, runs: list[Run]) -> list[Bucket]:
+def buckets(grad: Tensor, segments: list[Segment]) -> list[Bucket]:
     """Cut a flat buffer between parameters, last parameter first, as backward meets them."""
     found: list[Bucket] = []
-    members: list[Run] = []
-    for run in reversed(runs):
-        members.append(run)
-        start, stop = run.place.start, members[0].place.stop
-        if stop - start >= BUCKET or run is runs[0]:
+    members: list[Segment] = []
+    for segment in reversed(segments):
+        members.append(segment)
+        start, stop = segment.place.start, members[0].place.stop
+        if stop - start >= BUCKET or segment is segments[0]:
             found.append(Bucket(grad[start:stop], [member.shard.parameter for member in members]))
             members = []
     return found

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stretto.comm.holders import Holders
 from stretto.nn import Shard
 
 
@@ -21,18 +22,17 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Family:
+class ParameterGroup:
     """Trainable parameters that the optimizer treats alike."""
 
     shards: list[Shard]
     decays: bool
-    # If tensor-parallel ranks hold copies: this rank's set of holders, and how many sets there are.
-    holders: tuple[int, int] | None
+    holders: Holders | None  # if tensor-parallel ranks hold copies
     owner: bool  # no lower rank holds the same values
 
 
 @dataclass(frozen=True)
-class Run:
+class Segment:
     """Elements `start` onwards of a flattened local parameter, which lie at `place` in a partition."""
 
     shard: Shard
@@ -42,10 +42,10 @@ class Run:
 
 
 class Partition:
-    """This rank's share of a family's fp32 master weights and Adam moments: all of it without ZeRO."""
+    """This rank's share of a parameter group's fp32 master weights and Adam moments: all of it without ZeRO."""
 
-    def __init__(self, family: Family, master: Tensor, runs: list[Run]) -> None:
-        self.family, self.master, self.runs = family, master, runs
+    def __init__(self, group: ParameterGroup, master: Tensor, segments: list[Segment]) -> None:
+        self.group, self.master, self.segments = group, master, segments
         self.exp_avg, self.exp_avg_sq = torch.zeros_like(master), torch.zeros_like(master)
 
     def parts(self) -> Iterator[Part]:
@@ -54,5 +54,11 @@ class Partition:
             ("exp_avg", self.exp_avg),
             ("exp_avg_sq", self.exp_avg_sq),
         ):
-            for run in self.runs:
-                yield Part(kind, run.shard, run.start, flat[run.place], run.writes and run.shard.owner)
+            for segment in self.segments:
+                yield Part(
+                    kind,
+                    segment.shard,
+                    segment.start,
+                    flat[segment.place],
+                    segment.writes and segment.shard.owner,
+                )

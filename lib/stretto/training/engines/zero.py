@@ -25,14 +25,15 @@ from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
+from stretto.comm.mesh import Mesh, gather
+from stretto.config import OptimConfig
 from stretto.data import Batch
 from stretto.errors import StrettoError
-from stretto.nn import DecoderBlockBase, Fill, LanguageModel, Shard
+from stretto.models.language_model import LanguageModel
+from stretto.nn import DecoderBlockBase, Fill, Shard
 from stretto.training.engines.base import Engine, adopt
 from stretto.training.engines.regather import regathering
-from stretto.training.engines.state import Part, Partition, Run
-from stretto.training.mesh import Mesh, gather
-from stretto.training.optim import OptimConfig
+from stretto.training.engines.state import Part, Partition, Segment
 
 BUCKET = 1 << 24  # most elements in one reduction; DeepSpeed keeps two buffers of this size
 
@@ -52,9 +53,9 @@ class ZeroEngine(Engine):
     ) -> None:
         super().__init__(model, mesh, optim, dtype)
         self.stage, self.offload = stage, offload
-        for family in self.families:  # DeepSpeed leaves empty parameters out of its layouts
-            family.shards[:] = [shard for shard in family.shards if all(shard.local_shape)]
-        if not all(gather(all(family.shards for family in self.families), mesh.control)):
+        for group in self.groups:  # DeepSpeed leaves empty parameters out of its layouts
+            group.shards[:] = [shard for shard in group.shards if all(shard.local_shape)]
+        if not all(gather(all(group.shards for group in self.groups), mesh.control)):
             raise StrettoError(
                 f"At parallel.tp={mesh.tp} some rank has no share of the weights or the biases, "
                 "which DeepSpeed cannot handle. Lower parallel.tp, or set parallel.zero=0."
@@ -65,19 +66,22 @@ class ZeroEngine(Engine):
             adopt(shard.parameter, self._filled(shard, fill).to(dtype))
             self._place(shard)
         self._watch_gradients()
-        self.adam = _Adam([[s.parameter for s in family.shards] for family in self.families], self._apply)
+        self.adam = _Adam(
+            [[s.parameter for s in group.shards] for group in self.groups],
+            self._apply,
+        )
         with contextlib.redirect_stdout(io.StringIO()):  # stage 3 prints its statistics at any log level
             self.deepspeed = self.module = self._start()
         self.zero = self.deepspeed.optimizer
         self.partitions = list(self._partitions())
         for partition in self.partitions:
             # DeepSpeed took its masters from the rounded weights.
-            for run in partition.runs:
-                values = self._filled(run.shard, fill).flatten()[run.start :]
-                partition.master[run.place] = values[: run.place.stop - run.place.start]
+            for segment in partition.segments:
+                values = self._filled(segment.shard, fill).flatten()[segment.start :]
+                partition.master[segment.place] = values[: segment.place.stop - segment.place.start]
         self.publish()
 
-    def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
+    def _accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
         self.deepspeed.set_gradient_accumulation_boundary(last)
         loss = self._loss(batch) * scale
         # Stage 3 cannot be told to sum instead of averaging.
@@ -92,18 +96,18 @@ class ZeroEngine(Engine):
                 torch.cuda.synchronize(self.mesh.device)  # gradients are still on their way to the host
             grads = [[master.grad] for master in self._masters()]
         else:
-            grads = [[g.view(-1) for g in self.zero.averaged_gradients[i]] for i in range(len(self.families))]
+            grads = [[g.view(-1) for g in self.zero.averaged_gradients[i]] for i in range(len(self.groups))]
         norm = self._norm(grads, partitioned=True)
-        del grads  # DeepSpeed frees them one family at a time
+        del grads  # DeepSpeed frees them one group at a time
         self.lr, self.scale = lr, self._begin_update(norm)
         self.deepspeed.step()
         return norm
 
-    def _apply(self, family: int, grad: Tensor) -> None:
-        self._update(self.partitions[family], grad, None, self.lr, self.scale.to(grad.device))
+    def _apply(self, group: int, grad: Tensor) -> None:
+        self._update(self.partitions[group], grad, None, self.lr, self.scale.to(grad.device))
 
     def _start(self) -> Any:
-        size = sum(math.prod(shard.local_shape) for family in self.families for shard in family.shards)
+        size = sum(math.prod(shard.local_shape) for group in self.groups for shard in group.shards)
         config: dict[str, Any] = {
             "train_micro_batch_size_per_gpu": 1,  # unused: `accumulate` says where a step ends
             "gradient_clipping": 0.0,
@@ -159,14 +163,14 @@ class ZeroEngine(Engine):
 
     @abstractmethod
     def _masters(self) -> list[Any]:
-        """DeepSpeed's flat fp32 partition of each family."""
+        """DeepSpeed's flat fp32 partition of each group."""
 
     @abstractmethod
     def _partitions(self) -> Iterator[Partition]: ...
 
 
 class ShardedOptimizerEngine(ZeroEngine):
-    """Stages 1 and 2: each family is one flat tensor, of which a replica keeps one stretch's masters."""
+    """Stages 1 and 2: each group is one flat tensor, of which a replica keeps one stretch's masters."""
 
     def publish(self) -> None:
         self.zero.update_lp_params()
@@ -186,22 +190,24 @@ class ShardedOptimizerEngine(ZeroEngine):
         return self.zero.single_partition_of_fp32_groups
 
     def _partitions(self) -> Iterator[Partition]:
-        layouts = zip(self.families, self._masters(), self.zero.round_robin_bit16_offsets, strict=True)
-        for family, master, offsets in layouts:
-            runs, mine = [], self.mesh.replica * len(master)
-            for shard, offset in zip(family.shards, offsets, strict=True):
+        layouts = zip(self.groups, self._masters(), self.zero.round_robin_bit16_offsets, strict=True)
+        for group, master, offsets in layouts:
+            segments, mine = [], self.mesh.replica * len(master)
+            for shard, offset in zip(group.shards, offsets, strict=True):
                 first, stop = max(offset, mine), min(offset + shard.parameter.numel(), mine + len(master))
                 if first < stop:
-                    runs.append(Run(shard, first - offset, slice(first - mine, stop - mine), writes=True))
-            yield Partition(family, master.detach(), runs)
+                    segments.append(
+                        Segment(shard, first - offset, slice(first - mine, stop - mine), writes=True)
+                    )
+            yield Partition(group, master.detach(), segments)
 
 
 class ShardedWeightsEngine(ZeroEngine):
     """Stage 3: a replica keeps one stretch of every parameter, and gathers a block while it runs."""
 
-    def accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
+    def _accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
         with regathering(self.units):
-            return super().accumulate(batch, scale, last)
+            return super()._accumulate(batch, scale, last)
 
     def step(self, lr: float) -> Tensor:
         norm = super().step(lr)
@@ -275,13 +281,13 @@ class ShardedWeightsEngine(ZeroEngine):
         return self.zero.fp32_partitioned_groups_flat
 
     def _partitions(self) -> Iterator[Partition]:
-        for family, master in zip(self.families, self._masters(), strict=True):
-            runs, end = [], 0
-            for shard in family.shards:
+        for group, master in zip(self.groups, self._masters(), strict=True):
+            segments, end = [], 0
+            for shard in group.shards:
                 start, values = self._stretch(shard)
-                runs.append(Run(shard, start, slice(end, end + len(values)), writes=True))
+                segments.append(Segment(shard, start, slice(end, end + len(values)), writes=True))
                 end += len(shard.parameter.ds_tensor)  # type: ignore[attr-defined]
-            yield Partition(family, master.detach(), runs)
+            yield Partition(group, master.detach(), segments)
 
     def _frozen_parts(self) -> list[Part]:
         return [Part("weights", shard, *self._stretch(shard), shard.owner) for shard in self.frozen]
@@ -302,14 +308,14 @@ class _DeepSpeed(deepspeed.DeepSpeedEngine):
 class _Adam(torch.optim.Optimizer):
     """DeepSpeed swaps each group's parameters for its flat master, and steps one group at a time."""
 
-    def __init__(self, families: list[list[nn.Parameter]], apply: Callable[[int, Tensor], None]) -> None:
-        super().__init__([{"params": members, "family": i} for i, members in enumerate(families)], {})
+    def __init__(self, groups: list[list[nn.Parameter]], apply: Callable[[int, Tensor], None]) -> None:
+        super().__init__([{"params": members, "group": i} for i, members in enumerate(groups)], {})
         self.apply = apply
 
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for master in group["params"]:
-                self.apply(group["family"], master.grad)
+                self.apply(group["group"], master.grad)
 
 
 def _reduce_on_arrival(zero: Any) -> None:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from stretto.training.progress import Progress
+from stretto.runtime.progress import Progress
 
 
 @pytest.mark.parametrize("terminal", [True, False])

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from stretto.config import Precision, TensorParallel, TrainConfig
 from stretto.errors import StrettoError
-from stretto.training.config import Precision, TensorParallel, TrainConfig
 
 
 def choose_precision(config: Precision, device: str) -> str:

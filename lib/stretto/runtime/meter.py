@@ -7,8 +7,6 @@ import time
 import torch
 from torch import Tensor
 
-from stretto.ops.products import product
-
 
 class Moment:
     """When the device gets through the work that has been queued so far."""
@@ -38,20 +36,6 @@ class Reading:
     def take(self) -> list[float]:
         """The seconds since `start`, and then the scalars."""
         return [self.end.seconds_since(self.start), *self.values.tolist()]
-
-
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOP/s of one large matrix product here: the yardstick of utilisation."""
-    size = 4096 if device.type == "cuda" else 384
-    # Random values, because a GPU multiplies constants with less power and so at a higher clock.
-    x = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
-    seconds = []
-    for _ in range(8):
-        start = Moment(device)
-        for _ in range(4):
-            product(x, x)
-        seconds.append(Moment(device).seconds_since(start) / 4)
-    return 2 * size**3 / min(seconds)
 
 
 def device_memory(device: torch.device) -> int:

@@ -1,5 +1,6 @@
 """How the ranks of a job are arranged: `tp` neighbours share a model, and the rest replicate it."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from stretto.errors import StrettoError
+from stretto.runtime.launch import choose_device
 
 T = TypeVar("T")
 
@@ -54,3 +56,29 @@ def gather(value: T, group: ProcessGroup | None) -> list[T]:
     if group is not None:
         dist.all_gather_object(values, value, group=group)
     return values
+
+
+def on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T:
+    """Do `work` on rank 0 alone, and give every rank its result or its refusal."""
+    outcome: T | StrettoError | None = None
+    if mesh.rank == 0:
+        try:
+            outcome = work()
+        except StrettoError as error:
+            outcome = error
+    outcome = gather(outcome, mesh.control)[0]
+    if isinstance(outcome, StrettoError):
+        raise outcome
+    return outcome  # type: ignore[return-value]
+
+
+def host_sum(mesh: Mesh, *values: float) -> list[float]:
+    """Sum numbers over all ranks without involving a GPU."""
+    sums = torch.tensor(values, dtype=torch.float64)
+    if mesh.control is not None:
+        dist.all_reduce(sums, group=mesh.control)
+    return sums.tolist()
+
+
+def build_mesh(device_name: str, tp: int, timeout: float) -> Mesh:
+    return Mesh(tp, choose_device(device_name), timedelta(seconds=timeout))

@@ -1,9 +1,13 @@
 """The shape of a GPT-style model."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-from stretto.errors import StrettoError
+from stretto.errors import StrettoError, require_choice
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _CHOICES = {
     "block": ("sequential", "parallel", "parallel_one_norm"),
@@ -23,11 +27,6 @@ _SIZES = (
 )
 
 
-def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise StrettoError(f"{name}={value!r} is unknown: choose one of {', '.join(map(str, choices))}.")
-
-
 @dataclass(frozen=True)
 class RopeScaling:
     """Llama 3's stretch of the slow rotary frequencies."""
@@ -36,6 +35,11 @@ class RopeScaling:
     low_freq_factor: float
     high_freq_factor: float
     original_positions: int
+
+    def stretch(self, frequencies: "Tensor") -> "Tensor":
+        turns = self.original_positions * frequencies / (2 * math.pi)
+        kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
+        return (1 - kept) * frequencies / self.factor + kept * frequencies
 
 
 @dataclass(frozen=True)

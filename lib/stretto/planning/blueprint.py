@@ -8,11 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from stretto.config import ModelConfig, TrainConfig
 from stretto.data import Tokenizer
 from stretto.errors import StrettoError
 from stretto.hf import GPT, Pretrained
-from stretto.nn import Fill, GPTConfig, LanguageModel, RopeScaling, Shard, add_lora, initializer
-from stretto.training.config import ModelConfig, TrainConfig
+from stretto.models.config import GPTConfig, RopeScaling
+from stretto.models.language_model import LanguageModel
+from stretto.nn import Fill, Shard, add_lora, initializer
 
 FREE_OF_WEIGHTS = {"dropout", "attention_dropout", "embedding_dropout"}
 

@@ -6,12 +6,12 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from stretto.cli.compose import Composer
+from stretto.comm.mesh import build_mesh
+from stretto.config import TrainConfig
 from stretto.data import Loader
 from stretto.ops import products
-from stretto.training.config import TrainConfig
-from stretto.training.estimate import Census, memory
+from stretto.planning.estimate import Census, memory
 from stretto.training.trainer import Run
-from stretto.training.world import build_mesh
 
 SHAPE = (
     "device=cpu model.hidden_size=64 model.heads=4 model.layers=6 model.vocab_size=2000 train.global_batch=8"
@@ -29,7 +29,7 @@ def set_up(folder, overrides):
     config = Composer(TrainConfig).load(
         f"{SHAPE} {overrides} run_dir={folder} data.cache_dir={folder}".split()
     )
-    run = Run.of(config, build_mesh(config.device, config.parallel))
+    run = Run.of(config, build_mesh(config.device, config.parallel.tp, config.parallel.timeout))
     return run, next(Loader(run.rows, 8, 8, 0).steps()).batches[0]
 
 
@@ -38,7 +38,7 @@ def set_up(folder, overrides):
 def test_the_memory_estimate_is_near_the_allocators_peak(tmp_path, model, recompute):
     run, batch = set_up(tmp_path, f"model={model} train.recompute={recompute}")
     with profile(profile_memory=True) as trace:
-        run.build(resumed=False).accumulate(batch, 1.0, last=True)
+        run.build(resumed=False).accumulate([batch], 1.0)
     trace.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     totals = [event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]"]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from stretto.errors import StrettoError
-from stretto.training.faults import explain, stop_requests
-from stretto.training.world import choose_device
+from stretto.runtime.faults import explain, stop_requests
+from stretto.runtime.launch import choose_device
 
 
 @pytest.mark.parametrize(

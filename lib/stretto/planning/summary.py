@@ -2,15 +2,15 @@
 
 import os
 
+from stretto.config import TrainConfig
 from stretto.data import load_tokenizer
 from stretto.errors import StrettoError
-from stretto.training.blueprint import Blueprint
-from stretto.training.config import TrainConfig
-from stretto.training.estimate import Census, memory, remedy
-from stretto.training.layout import Layout, choose_slices
-from stretto.training.meter import device_memory
-from stretto.training.progress import announce
-from stretto.training.world import choose_device
+from stretto.planning.blueprint import Blueprint
+from stretto.planning.estimate import Census, memory, remedy
+from stretto.planning.plan import Layout, choose_slices
+from stretto.runtime.launch import choose_device
+from stretto.runtime.meter import device_memory
+from stretto.runtime.progress import announce
 
 GIB = 2**30
 ADVISED = ("parallel.tp", "parallel.zero", "parallel.offload", "train.micro_batch", "train.recompute")

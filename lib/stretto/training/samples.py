@@ -1,12 +1,8 @@
-"""Text in, text out, printed as it comes."""
+"""Text in, text out, printed as it comes: for a run's closing sample, and for `stretto.generate`."""
 
 from typing import Any
 
 from stretto.data import Tokenizer
-from stretto.errors import StrettoError
-from stretto.training.config import GenerateConfig
-from stretto.training.weights import Trained
-from stretto.training.world import build_mesh
 
 
 def complete(
@@ -38,16 +34,3 @@ def complete(
         say(f"\n\n{opening}{text}")
     say("\n")
     return texts
-
-
-def generate(config: GenerateConfig) -> list[str]:
-    """Print and return what the model adds to each prompt. Further replicas only repeat the first's work."""
-    mesh = build_mesh(config.device, config.parallel)
-    trained = Trained.open(config)
-    model = trained.load(mesh, config.train, config.parallel)
-    if not hasattr(model, "generate"):
-        raise StrettoError(
-            f"{trained.blueprint.target} has no generate method. Give it one like stretto.GPT's."
-        )
-    sampling = {key: getattr(config, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
-    return complete(model, trained.tokenizer, config.prompts, config.chat, mesh.rank == 0, **sampling)

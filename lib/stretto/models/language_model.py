@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from stretto.comm import Group, GroupLike, Partial
-from stretto.comm.links import is_tracing
-from stretto.errors import StrettoError
-from stretto.nn import generation
+from stretto.errors import StrettoError, require_choice
+from stretto.models import decoding
+from stretto.models.config import GPTConfig
+from stretto.models.inputs import Inputs, Targets, next_tokens
 from stretto.nn.blocks import DecoderBlock, DecoderBlockBase, DecoderBlockJ
-from stretto.nn.config import GPTConfig, require_choice
+from stretto.nn.builtin import builtin
 from stretto.nn.decoder import ParallelContextDecoder
-from stretto.nn.inputs import Inputs, Targets, next_tokens
 from stretto.nn.linear import ParallelLinear
 from stretto.nn.norm import LayerNorm, RMSNorm
 from stretto.nn.rotary import Rotary
@@ -22,6 +22,7 @@ from stretto.nn.sublayers import Attention, FeedForward
 from stretto.nn.vocabulary import IGNORED, VocabParallelEmbedding, VocabParallelHead, check_ids
 from stretto.overlap import Packing, Slice
 from stretto.overlap.slices import Offsets, upload
+from stretto.runtime.private import is_tracing
 
 
 def _norm(config: GPTConfig, **factory: Any) -> nn.Module:
@@ -56,6 +57,7 @@ def build_block(config: GPTConfig, group: GroupLike = None, **factory: Any) -> D
     return kind(attention, feed_forward, _norm(c, **factory), second_norm, c.dropout)
 
 
+@builtin
 class LanguageModel(nn.Module):
     """Embedding, decoder and head. `slices`, `wire`, `recompute` and `compiled` are the decoder's."""
 
@@ -196,18 +198,5 @@ class LanguageModel(nn.Module):
         return Partial(x.term + self.positions(torch.cat([s.positions for s in slices]), partial=True).term)
 
     def generate(self, prompts: Sequence[Sequence[int]], **options: Any) -> Iterator[list[int | None]]:
-        """Continue `prompts`, a token at a time. See `stretto.nn.generation.generate`."""
-        return generation.generate(self, prompts, **options)
-
-
-def add_lora(model: nn.Module, rank: int, alpha: float) -> None:
-    """Freeze `model`, and give each parallel linear layer in its blocks a trainable low-rank update."""
-    blocks = nn.ModuleList(module for module in model.modules() if isinstance(module, DecoderBlockBase))
-    layers = [module for module in blocks.modules() if isinstance(module, ParallelLinear)]
-    if not layers or rank < 1 or not alpha > 0 or any(layer.lora_scale for layer in layers):
-        raise StrettoError(
-            "LoRA needs a positive rank and alpha, and a model with Stretto's blocks and no LoRA yet."
-        )
-    model.requires_grad_(False)
-    for layer in layers:
-        layer.add_lora(rank, alpha)
+        """Continue `prompts`, a token at a time. See `stretto.models.decoding.generate`."""
+        return decoding.generate(self, prompts, **options)

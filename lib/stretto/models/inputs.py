@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stretto.comm.links import is_tracing
 from stretto.nn.vocabulary import IGNORED
 from stretto.overlap import Packing, Slice
 from stretto.overlap.slices import upload
+from stretto.runtime.private import is_tracing
 
 
 @dataclass

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from torch import nn
 
-from stretto.data import DataConfig, Tokenizer, load_tokenizer
+from stretto.comm.mesh import Mesh
+from stretto.config import Precision, TensorParallel, Weights
+from stretto.data import Tokenizer, load_tokenizer
 from stretto.errors import StrettoError
-from stretto.hf import GPT, Pretrained, export
+from stretto.hf import Pretrained
 from stretto.nn import materialize
 from stretto.ops import fp8
-from stretto.training.blueprint import Blueprint
+from stretto.planning.blueprint import Blueprint
+from stretto.planning.plan import choose_precision, choose_slices, weight_dtype
 from stretto.training.checkpoint import Saved, read_weights
-from stretto.training.config import ExportConfig, Precision, TensorParallel, Weights
-from stretto.training.layout import choose_precision, choose_slices, weight_dtype
-from stretto.training.mesh import Mesh
 from stretto.training.run_folder import BASE, TOKENIZER
 
 
@@ -54,38 +54,3 @@ class Trained:
         if isinstance(self.weights, Saved):
             self.weights.load_buffers(model)
         return model.to(mesh.device).eval()
-
-
-def export_model(config: ExportConfig) -> None:
-    """Write a Hugging Face folder. One process does it, whatever the layout of the run."""
-    trained = Trained.open(config)
-    blueprint, weights = trained.blueprint, trained.weights
-    if blueprint.target:
-        raise StrettoError(
-            f"This run trained {blueprint.target}, for which transformers has no class. "
-            "Read its weights with stretto.training.checkpoint.read_weights."
-        )
-    if config.adapter and isinstance(weights, Saved) and blueprint.lora and blueprint.pretrained:
-        _require_same_base(blueprint.pretrained, weights)
-    read = weights.read if isinstance(weights, Saved) else GPT.from_pretrained(weights.path).get_parameter
-    export(
-        blueprint.architecture,
-        read,
-        config.out,
-        metadata=trained.metadata,
-        tokenizer=trained.tokenizer,
-        lora=blueprint.lora,
-        adapter=config.adapter,
-        base=blueprint.pretrained,
-        dtype=weight_dtype(config.precision),
-    )
-
-
-def _require_same_base(base: str, saved: Saved) -> None:
-    """An adapter only names its base, and on other weights it would load and compute something else."""
-    data = DataConfig(cache_dir=saved.info["config"]["data"]["cache_dir"])
-    if Pretrained(base).fingerprint(data) != saved.info.get("base"):
-        raise StrettoError(
-            f"{base} no longer has the weights that this adapter was trained on. Put them back, or export "
-            "without adapter=true: the run has its own copy."
-        )

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
-from stretto.nn import GPTConfig, shards
+from stretto.models.config import GPTConfig
+from stretto.nn import shards
 from stretto.nn.linear import deal_heads
 from stretto.ops.cross_entropy import CUDA_ALIGNMENT, chunk_rows
-from stretto.training.blueprint import Blueprint
-from stretto.training.layout import Layout
+from stretto.planning.blueprint import Blueprint
+from stretto.planning.plan import Layout
 
 USABLE = 0.9  # of a device's memory; the rest goes to the driver, NCCL and fragmentation
 RANKS_IN_A_NODE = 8  # no advice takes tensor parallelism further

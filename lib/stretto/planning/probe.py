@@ -9,12 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stretto.nn import Packing, ParallelContextDecoder, add_lora, build_block
+from stretto.comm.mesh import Mesh
+from stretto.models.language_model import build_block
+from stretto.nn import Packing, ParallelContextDecoder, add_lora
 from stretto.overlap.schedule import Schedule
-from stretto.training.blueprint import Blueprint
-from stretto.training.graphs import Recorder, everywhere
-from stretto.training.layout import Layout
-from stretto.training.mesh import Mesh
+from stretto.planning.blueprint import Blueprint
+from stretto.planning.plan import Layout
+from stretto.runtime.capture import Recorder, everywhere
 
 BLOCKS = 4
 CANDIDATES = (1, 2, 3, 4, 6, 8)

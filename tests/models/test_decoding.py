@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from stretto import StrettoError
-from stretto.nn import generation
+from stretto.models import decoding
+from tests.models.test_language_model import DROPPING
 from tests.nn import dense
 from tests.nn.cases import CONFIGS, batch, build
-from tests.nn.test_model import DROPPING
 
 
 def greedy(weights, config, prompt, count):
@@ -45,7 +45,7 @@ def check_compiled_prompts(group, name):
         made = zip(*model.generate(prompts, max_new_tokens=3), strict=True)
         assert [list(row) for row in made] == [greedy(weights, model.config, prompt, 3) for prompt in prompts]
 
-    with mock.patch.object(generation, "LONG", 5):
+    with mock.patch.object(decoding, "LONG", 5):
         check(19)
         with torch.compiler.set_stance("fail_on_recompile"):
             for lengths in ((24,), (3,), (37,), *([(7, 2, 12)] if group is None else [])):

@@ -6,20 +6,15 @@ import platform
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from stretto.errors import StrettoError
-from stretto.training.config import TensorParallel
-from stretto.training.faults import abort
-from stretto.training.mesh import Mesh, gather
-
-T = TypeVar("T")
+from stretto.runtime.faults import abort
 
 # Nodes start at different times, so meeting may take longer than a collective is allowed to.
 MEETING_TIME = timedelta(minutes=30)
@@ -43,14 +38,10 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def build_mesh(device_name: str, parallel: TensorParallel) -> Mesh:
-    return Mesh(parallel.tp, choose_device(device_name), timedelta(seconds=parallel.timeout))
-
-
 @contextmanager
-def joined(device_name: str, parallel: TensorParallel) -> Iterator[None]:
+def joined(device_name: str, seconds: float) -> Iterator[None]:
     """Be in the launcher's world. One process, or a world that the caller has set up, is left as it is."""
-    device, timeout = choose_device(device_name), timedelta(seconds=parallel.timeout)
+    device, timeout = choose_device(device_name), timedelta(seconds=seconds)
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         _keep_freed_memory()
     if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
@@ -117,25 +108,3 @@ def _heartbeat(timeout: timedelta) -> Iterator[None]:
     yield
     finished.set()
     thread.join()
-
-
-def on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T:
-    """Do `work` on rank 0 alone, and give every rank its result or its refusal."""
-    outcome: T | StrettoError | None = None
-    if mesh.rank == 0:
-        try:
-            outcome = work()
-        except StrettoError as error:
-            outcome = error
-    outcome = gather(outcome, mesh.control)[0]
-    if isinstance(outcome, StrettoError):
-        raise outcome
-    return outcome  # type: ignore[return-value]
-
-
-def host_sum(mesh: Mesh, *values: float) -> list[float]:
-    """Sum numbers over all ranks without involving a GPU."""
-    sums = torch.tensor(values, dtype=torch.float64)
-    if mesh.control is not None:
-        dist.all_reduce(sums, group=mesh.control)
-    return sums.tolist()

@@ -1,0 +1,1 @@
+"""Using a finished model: load a run, then evaluate, generate or export."""

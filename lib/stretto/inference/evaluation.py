@@ -1,0 +1,39 @@
+"""`stretto.evaluate`: a finished model's loss on some data."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from stretto.comm.mesh import build_mesh
+from stretto.config import EvaluateConfig
+from stretto.data import Batch, prepare
+from stretto.errors import StrettoError
+from stretto.inference.trained import Trained
+from stretto.runtime.progress import announce
+from stretto.training.validation import mean_loss, scoring
+
+
+def evaluate(config: EvaluateConfig) -> float:
+    """Report and return the loss on `data.valid`."""
+    mesh = build_mesh(config.device, config.parallel.tp, config.parallel.timeout)
+    trained = Trained.open(config, config.data.tokenizer)
+    trained.blueprint.check_fits(trained.tokenizer, config.data.seq_len)
+    rows = prepare(config.data, trained.tokenizer, "valid")
+    if rows is None:
+        raise StrettoError("There is no data to evaluate on. Name some with data.valid=FILE.")
+    model = trained.load(mesh, config.train, config.parallel, compiled=bool(config.train.compile))
+
+    def of_own_class(batch: Batch) -> Tensor:
+        ids, labels = batch.ids.to(mesh.device), batch.labels.to(mesh.device)
+        return model(ids, labels, offsets=batch.offsets, reduction="sum")
+
+    with (
+        nullcontext(of_own_class)
+        if trained.blueprint.target
+        else scoring(model, config.train.graphs) as score
+    ):
+        loss = mean_loss(score, rows, config.train.micro_batch, mesh)
+    perplexity = torch.tensor(loss, dtype=torch.float64).exp()  # math.exp would raise where this gives inf
+    announce(f"{rows.summary()}\nloss {loss:.6f}, perplexity {perplexity:.3f}")
+    return loss

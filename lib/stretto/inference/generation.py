@@ -1,0 +1,20 @@
+"""`stretto.generate`: a finished model's answers to some prompts."""
+
+from stretto.comm.mesh import build_mesh
+from stretto.config import GenerateConfig
+from stretto.errors import StrettoError
+from stretto.inference.trained import Trained
+from stretto.training.samples import complete
+
+
+def generate(config: GenerateConfig) -> list[str]:
+    """Print and return what the model adds to each prompt. Further replicas only repeat the first's work."""
+    mesh = build_mesh(config.device, config.parallel.tp, config.parallel.timeout)
+    trained = Trained.open(config)
+    model = trained.load(mesh, config.train, config.parallel)
+    if not hasattr(model, "generate"):
+        raise StrettoError(
+            f"{trained.blueprint.target} has no generate method. Give it one like stretto.GPT's."
+        )
+    sampling = {key: getattr(config, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
+    return complete(model, trained.tokenizer, config.prompts, config.chat, mesh.rank == 0, **sampling)

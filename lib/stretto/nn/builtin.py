@@ -1,0 +1,28 @@
+"""Which modules are Stretto's own, so that a pass knows all that they do."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from stretto.runtime.private import has_hooks
+
+Kind = TypeVar("Kind", bound=type[nn.Module])
+
+_KINDS: set[type[nn.Module]] = {nn.ModuleList, nn.Dropout, nn.LayerNorm, nn.RMSNorm}
+
+
+def builtin(kind: Kind) -> Kind:
+    """Mark a class, and none of its subclasses, as Stretto's own."""
+    _KINDS.add(kind)
+    return kind
+
+
+def is_builtin(module: nn.Module) -> bool:
+    """Whether a call of `module` runs no code of a user's: no other class, no hook, no replaced method.
+
+    Only then are shortcuts safe that go past autograd or count on what the module reads.
+    """
+    return all(
+        type(part) in _KINDS and not has_hooks(part) and "forward" not in vars(part)
+        for part in module.modules()
+    )

@@ -1,0 +1,66 @@
+"""The private names of torch that Stretto relies on. Tests pin what each is assumed to do."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Like `torch.compiler.disable`, but the compiler, which is slow to import, is loaded on the first call.
+never_compiled = torch._disable_dynamo
+copy_each_ = torch._foreach_copy_
+norm_of_each = torch._foreach_norm
+
+
+def labelled(name: str) -> AbstractContextManager[Any]:
+    """A named range in a profiler's trace; free when nothing is recording."""
+    recording = torch.autograd.profiler._is_profiler_enabled
+    return torch.profiler.record_function(name) if recording else nullcontext()
+
+
+def is_tracing() -> bool:
+    """Whether `make_fx` is capturing a graph."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get. Backward runs higher numbers first."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def running_node() -> Any:
+    """The autograd node whose backward this thread is in, or None."""
+    return torch._C._current_autograd_node()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether anyone watches this module's calls, forward or backward."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of parameters by name, with None for those that it leaves out."""
+    return module._parameters
+
+
+def expect_other_sizes(x: Tensor, dim: int) -> None:
+    """Have compiled code take any size in this dimension, from its first compilation."""
+    torch._dynamo.maybe_mark_dynamic(x, dim)
+
+
+@contextmanager
+def compiler_settings() -> Iterator[None]:
+    """For a pass with compiled steps."""
+    with (
+        # One variant for each kind of step, size of slice and mode soon passes the default of 8.
+        torch._dynamo.config.patch(recompile_limit=128),
+        # Or a later run would trace the linear layers' backward again, before it found their kernels.
+        torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
+    ):
+        yield

@@ -1,0 +1,31 @@
+"""The loss over every target of a data set, once."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stretto.comm.mesh import Mesh, host_sum
+from stretto.data import Batch, Rows, validation_batches
+from stretto.training.graphs import GraphedPasses, can_capture_forward
+
+
+@torch.no_grad()
+def mean_loss(summed_loss: Callable[[Batch], Tensor], rows: Rows, micro_batch: int, mesh: Mesh) -> float:
+    total = torch.zeros((), dtype=torch.float64, device=mesh.device)
+    for batch in validation_batches(rows, micro_batch, mesh.replica, mesh.replicas):
+        total += summed_loss(batch)
+    return host_sum(mesh, total.item() / mesh.tp)[0] / rows.targets
+
+
+@contextmanager
+def scoring(model: Any, graphs: bool) -> Iterator[Callable[[Batch], Tensor]]:
+    """A function from a batch to its summed loss under the built-in model, which plans on the host."""
+    if not (graphs and can_capture_forward(model.config, model.device, model.head.weight.dtype)):
+        yield lambda batch: model.loss(batch.ids, batch.labels, offsets=batch.offsets, reduction="sum")
+        return
+    passes = GraphedPasses(model)
+    yield lambda batch: passes.evaluate(batch.ids, batch.labels, batch.offsets)
+    passes.release()
