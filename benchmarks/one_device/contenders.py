@@ -17,7 +17,7 @@ import torch
 from benchmarks.one_device.cases import Case
 from benchmarks.one_device.clock import Result
 from stretto.hf.config import write_config
-from stretto.ops.products import MKL_IS_SLOW
+from stretto.ops.cpu.matmul import MKL_IS_SLOW
 
 STRETTO, COMPILED, SAME_PRODUCTS = "Stretto", "Stretto, compiled", "Stretto, without oneDNN"
 

@@ -22,7 +22,7 @@ from benchmarks.overlap import report
 from benchmarks.overlap.options import cases, parse
 from benchmarks.overlap.race import Race
 from benchmarks.overlap.results import Run
-from stretto.ops import products
+from stretto.ops.cpu import matmul
 from stretto.runtime.faults import leave
 
 
@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
     selected = cases(options)
     link = connect(options.link, max(workload.tp for workload in selected))
     # The peers' layers cannot use oneDNN in fp32, and the race is one of schedules, not of kernels.
-    products.MKL_IS_SLOW = False
+    matmul.MKL_IS_SLOW = False
     run, first = Run(link.description, versions(), []), dist.get_rank() == 0
     for workload, speeds in selected.items():
         race = Race(link, workload, options.contenders, check=not options.no_check)

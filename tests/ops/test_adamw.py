@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from stretto.errors import StrettoError
-from stretto.ops import adamw
 from stretto.ops.adamw import adamw_step_
+from stretto.ops.cpu import adamw
 from tests.ranks import DEVICE, assert_near
 
 OPTIONS = {"lr": 0.01, "betas": (0.8, 0.95), "eps": 1e-3, "weight_decay": 0.3}

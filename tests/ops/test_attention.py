@@ -3,9 +3,13 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import checkpoint
 
 from stretto.ops import attention_cuda
-from stretto.ops.attention import attention, attention_op
+from stretto.ops.attention import attention, attention_op, dropout_op
 from stretto.overlap import Packing
 from tests.ranks import DEVICE, assert_near
 
@@ -89,3 +93,46 @@ def test_the_gpu_kernels_are_called_with_fitting_shapes(documents, start, cudnn)
     assert [(x.shape, x.dtype, x.is_contiguous()) for x in (*results, *grads)] == [
         (x.shape, x.dtype, True) for x in promised
     ]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_compiled_recomputation_keeps_random_state_only_for_dropout(dropout):
+    q, k, v, *layout = operands([0, 9], 0, torch.float32)
+    codes = []
+
+    def record(graph, inputs):
+        codes.append(graph.code)
+        return make_boxed_func(graph)
+
+    def step(v):
+        return checkpoint(attention, q, k, v, *layout, 0, dropout, use_reentrant=False)
+
+    backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+    out = torch.compile(step, backend=backend, fullgraph=True)(v)
+    (grad,) = torch.autograd.grad(out.sum(), v)
+    assert ["rng_state" in code for code in codes] == [bool(dropout)] * 2
+    assert_near((grad * v).sum(), out.sum(), 1e-4)  # it is linear in v, if backward drew the same mask
+
+
+def test_both_ops_have_one_schema_and_one_kernel():
+    schemas = [str(op._opoverload._schema).partition("(")[2] for op in (attention_op, dropout_op)]
+    assert schemas[0] == schemas[1]
+    q, k, v, *layout = operands([0, 9], 0)
+    with torch.profiler.profile() as profile:
+        attention(q, k, v, *layout, dropout=0.5)
+    assert {"stretto::attention", "stretto::attention_with_dropout"} <= {e.name for e in profile.events()}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "capability", "fused"),
+    [
+        (torch.bfloat16, 128, (9, 0), True),
+        (torch.float16, 256, (8, 0), True),
+        (torch.float32, 128, (9, 0), False),
+        (torch.bfloat16, 100, (9, 0), False),
+        (torch.bfloat16, 264, (9, 0), False),
+        (torch.float16, 64, (7, 5), False),
+    ],
+)
+def test_which_heads_have_a_fused_kernel(dtype, head_size, capability, fused):
+    assert attention_cuda.has_fused_kernel(dtype, head_size, capability) == fused

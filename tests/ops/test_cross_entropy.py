@@ -14,14 +14,14 @@ from tests.ranks import DEVICE, assert_near
 
 
 def chunks_of(rows):
-    return mock.patch.multiple(cross_entropy, CPU_ROWS=rows, CUDA_ROWS=rows, _FEW_WORDS=0)
+    return mock.patch.object(cross_entropy, "chunk_rows", lambda *_: rows)
 
 
-def problem(n=11, words=13, dtype=torch.float64, seed=0):
+def problem(n=11, vocab=13, dtype=torch.float64, seed=0):
     """x, weight, bias and targets, of which every fourth is ignored."""
     torch.manual_seed(seed)
-    tensors = [torch.randn(shape).to(DEVICE, dtype).requires_grad_() for shape in ((n, 8), (words, 8), words)]
-    targets = torch.randint(words, (n,))
+    tensors = [torch.randn(shape).to(DEVICE, dtype).requires_grad_() for shape in ((n, 8), (vocab, 8), vocab)]
+    targets = torch.randint(vocab, (n,))
     targets[1::4] = -100
     return *tensors, targets.to(DEVICE)
 
@@ -145,14 +145,14 @@ def test_each_chunk_has_one_collective_behind_other_work(ranks):
     assert set(ranks.run(2, order_of_work)) == {"logits start logits start wait logits start wait wait"}
 
 
-@pytest.mark.parametrize(("trained", "products"), [("", 1), ("x", 2), ("w", 2), ("b", 1), ("xwb", 3)])
-def test_only_the_needed_gradients_are_computed(trained, products):
+@pytest.mark.parametrize(("trained", "matmuls"), [("", 1), ("x", 2), ("w", 2), ("b", 1), ("xwb", 3)])
+def test_only_the_needed_gradients_are_computed(trained, matmuls):
     *inputs, targets = problem()
     for tensor, name in zip(inputs, "xwb", strict=True):
         tensor.requires_grad_(name in trained)
     with torch.profiler.profile() as profile:
         loss = fused(*inputs, targets)
-    assert sum(e.name in ("aten::mm", "aten::addmm", "aten::addmm_") for e in profile.events()) == products
+    assert sum(e.name in ("aten::mm", "aten::addmm", "aten::addmm_") for e in profile.events()) == matmuls
     if wanted := [t for t in inputs if t.requires_grad]:
         found, expected = (torch.autograd.grad(y, wanted) for y in (loss, dense(*inputs, targets)))
         torch.testing.assert_close(found, expected)
@@ -211,8 +211,8 @@ def test_autocast_multiplies_in_its_type(dtype):
         assert_near(found, wanted, 1e-2)
 
 
-def test_strided_input_huge_logits_and_banned_words(monkeypatch):
-    monkeypatch.setattr(softmax, "_BLOCK", 30)
+def test_strided_input_huge_logits_and_banned_tokens(monkeypatch):
+    monkeypatch.setattr("stretto.ops.cpu.softmax._BLOCK", 30)
     x, weight, bias, targets = problem()
     bias = bias.index_fill(0, torch.tensor([0], device=DEVICE), -math.inf)
     inputs = (1e3 * x).T.contiguous().T, weight.T.contiguous().T, bias, targets.clamp(min=1).repeat(2)[::2]

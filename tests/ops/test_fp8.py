@@ -27,8 +27,8 @@ def results(linear, tensors, grad):
     return y, *torch.autograd.grad(y, [t for t in tensors if t.requires_grad], grad)
 
 
-class Products(TorchDispatchMode):
-    """Collects the factors of fp8 products."""
+class Matmuls(TorchDispatchMode):
+    """Collects the factors of fp8 matmuls."""
 
     def __init__(self):
         super().__init__()
@@ -83,10 +83,10 @@ def test_non_finite_values_are_not_hidden(bad):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_factors_have_the_sizes_and_layout_that_cublas_takes(shape):
     tensors, grad = problem(*shape, dtype=torch.bfloat16)
-    with Products() as products:  # torch holds meta tensors to the rules of CUDA
+    with Matmuls() as matmuls:  # torch holds meta tensors to the rules of CUDA
         found = results(fp8.linear, [t.to("meta") for t in tensors], grad.to("meta"))
     assert [t.shape for t in found] == [t.shape for t in (grad, *tensors)]
-    assert [b.dtype for _, b in products.factors] == [torch.float8_e4m3fn] * 3  # never two in e5m2
+    assert [b.dtype for _, b in matmuls.factors] == [torch.float8_e4m3fn] * 3  # never two in e5m2
 
 
 @pytest.mark.parametrize("frozen", [0, 1])
@@ -95,11 +95,11 @@ def test_a_frozen_input_costs_no_product(frozen):
     tensors[frozen].requires_grad_(False)
     saved = []
     with (
-        Products() as products,
+        Matmuls() as matmuls,
         torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
     ):
         results(fp8.linear, tensors, grad)
-    assert len(products.factors) == 2
+    assert len(matmuls.factors) == 2
     assert [t.dtype for t in saved if t.shape == tensors[0].shape] == (
         [] if frozen else [torch.float8_e4m3fn]
     )

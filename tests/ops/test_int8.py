@@ -78,7 +78,7 @@ def test_decoding_gives_the_same_bits_however_it_is_done(monkeypatch):
     packets = int8.encode(values(3, 1000))
     together = int8.decode(packets, 1000, torch.float32)
     assert torch.equal(int8.decode(packets[1], 1000, torch.float32), together[1])
-    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: False)
+    monkeypatch.setattr("stretto.ops.cpu.int8.HAS_VNNI", False)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         assert torch.equal(int8.decode(packets, 1000, torch.float32), together)
         assert torch.equal(int8.encode(values(3, 1000)), packets)

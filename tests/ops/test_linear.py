@@ -1,4 +1,4 @@
-"""Linear products by every kernel, against fp64."""
+"""Linear layers by every kernel, against fp64."""
 
 from unittest import mock
 
@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from stretto.nn import ColumnParallelLinear
-from stretto.ops import products
+from stretto.ops import matmul
+from stretto.ops.cpu import matmul as cpu_matmul
 from stretto.ops.linear import linear
 from tests.nn.cases import batch, build, check_loss, randn
 from tests.ranks import DEVICE, assert_near
@@ -22,7 +23,7 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 def always_onednn():
     """On any processor and at any size, with several blocks to a weight gradient."""
     return mock.patch.multiple(
-        products, MKL_IS_SLOW=True, FEWEST_ROWS=1, LEAST_WORK=1, FEWEST_TERMS=1, _BLOCK=1
+        cpu_matmul, MKL_IS_SLOW=True, FEWEST_ROWS=1, LEAST_WORK=1, FEWEST_TERMS=1, _BLOCK=1
     )
 
 
@@ -61,7 +62,7 @@ def test_onednn_gives_the_plain_result_and_derivatives(layout, shape):
     inputs = problem(shape)
     with always_onednn(), Calls() as calls:
         found = derivatives(linear, [LAYOUTS[layout](x.float()) for x in inputs])
-    assert "stretto::product" in calls.names
+    assert "stretto::matmul" in calls.names
     for ours, expected in zip(found, derivatives(F.linear, inputs), strict=True):
         assert_near(ours, expected, 1e-5)
 
@@ -71,7 +72,7 @@ def test_onednn_gives_the_plain_result_and_derivatives(layout, shape):
 def test_onednn_fills_a_given_result_block_by_block(layout):
     inputs, out = [x.detach() for x in problem((9,))], torch.full((9, 150), torch.nan)
     with always_onednn():
-        assert products.product(*(LAYOUTS[layout](x.float()) for x in inputs), out=out) is out
+        assert matmul.matmul(*(LAYOUTS[layout](x.float()) for x in inputs), out=out) is out
     assert_near(out, F.linear(*inputs), 1e-5)
 
 
@@ -87,7 +88,7 @@ def test_onednn_leaves_refusals_casts_and_its_switch_to_torch():
             assert linear(x, weight, bias).dtype == torch.bfloat16
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
             assert_near(linear(x, weight, bias), F.linear(x, weight, bias), 0)
-    assert "stretto::product" not in calls.names
+    assert "stretto::matmul" not in calls.names
 
 
 @needs_onednn
@@ -98,7 +99,7 @@ def test_only_wanted_gradients_are_computed(wanted):
         y = linear(*leaves)
         with Calls() as calls:
             torch.autograd.grad(y.sum(), leaves[wanted])
-    kernels = ["stretto::product", "stretto::weight_gradient"]
+    kernels = ["stretto::matmul", "stretto::weight_gradient"]
     assert [name for name in calls.names if name in kernels] == [kernels[wanted]]
 
 
@@ -201,7 +202,7 @@ def test_a_sink_gets_the_weights_gradient_and_autograd_none(dtype, tolerance):
     assert_near(bias.grad, 2 * grad.sum((0, 1)), tolerance)
 
 
-def test_cuda_adds_half_precision_products_straight_into_fp32():
+def test_cuda_adds_half_precision_matmuls_straight_into_fp32():
     calls = []
 
     class Record(TorchDispatchMode):  # torch 2.11 has this overload for CUDA alone, not for meta tensors
@@ -213,5 +214,5 @@ def test_cuda_adds_half_precision_products_straight_into_fp32():
 
     total, grad, x = torch.empty(64, 8), torch.empty(5, 64).bfloat16(), torch.empty(5, 8).bfloat16()
     with mock.patch.object(torch.Tensor, "is_cuda", True), Record():
-        products.add_weight_gradient_(total, grad, x)
+        matmul.add_weight_gradient_.__wrapped__(total, grad, x)
     assert calls == [(torch.ops.aten.addmm.dtype_out, True, 1)]

@@ -76,13 +76,13 @@ def values(*shape, dtype=torch.float32, stride=1):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize(("words", "stride"), [(1, 1), (9001, 1), (70, 2)])
-def test_softmax(run, dtype, words, stride):
+@pytest.mark.parametrize(("vocab", "stride"), [(1, 1), (9001, 1), (70, 2)])
+def test_softmax(run, dtype, vocab, stride):
     logits, columns = (
-        values(4, words, dtype=dtype, stride=stride).mul_(5),
-        torch.tensor([0, words - 1, -1, -1]),
+        values(4, vocab, dtype=dtype, stride=stride).mul_(5),
+        torch.tensor([0, vocab - 1, -1, -1]),
     )
-    logits[1, : words // 2] = logits[2] = -math.inf
+    logits[1, : vocab // 2] = logits[2] = -math.inf
     logits[3, -1] = math.nan
     expected = softmax.statistics(logits, columns)
     torch.testing.assert_close(run("softmax.statistics", logits, columns)[0], expected, equal_nan=True)

@@ -9,7 +9,7 @@ from stretto.cli.compose import Composer
 from stretto.comm.mesh import build_mesh
 from stretto.config import TrainConfig
 from stretto.data import Loader
-from stretto.ops import products
+from stretto.ops.cpu import matmul
 from stretto.planning.estimate import Census, memory
 from stretto.training.trainer import Run
 
@@ -21,7 +21,7 @@ SHAPE = (
 @pytest.fixture(autouse=True)
 def plain_products():
     """As on a GPU: oneDNN has buffers of its own."""
-    with mock.patch.object(products, "MKL_IS_SLOW", False):
+    with mock.patch.object(matmul, "MKL_IS_SLOW", False):
         yield
 
 

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from stretto.errors import StrettoError
+from stretto.ops.cpu import adamw as cpu
 from stretto.ops.dispatch import on_cuda
-
-_BLOCK = 1 << 17  # elements that stay in a CPU's cache from the scaling to the copy
 
 
 @torch.no_grad()
@@ -54,23 +53,15 @@ def _step(
 ) -> None:
     if not grad_scale.isfinite():
         return
-    steps = [torch.full((), step, dtype=torch.float32, device=master.device)]
-    scratch = master.new_empty(min(_BLOCK, len(master)))
-    for start in range(0, len(master), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        state = master[block], exp_avg[block], exp_avg_sq[block]
-        p, m, v = dense = [t.contiguous() for t in state]  # torch's kernel ignores strides
-        g = scratch[: len(p)].copy_(grad[block]).mul_(grad_scale)
-        torch._fused_adamw_(
-            [p], [g], [m], [v], [], steps,
-            lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay,
-            amsgrad=False, maximize=False,
-        )  # fmt: skip
-        for old, new in zip(state, dense, strict=True):
-            old.copy_(new)  # free where the two are one
-        if weight is not None:
-            weight[block] = p
+    grad = grad.to(master.dtype) * grad_scale
+    exp_avg.lerp_(grad, 1 - beta1)
+    exp_avg_sq.lerp_(grad.square(), 1 - beta2)
+    deviation = (exp_avg_sq / (1 - beta2**step)).sqrt() + eps
+    master.mul_(1 - lr * weight_decay).addcdiv_(exp_avg, deviation, value=-lr / (1 - beta1**step))
+    if weight is not None:
+        weight.copy_(master)
 
 
 _step.register_fake(lambda *arguments: None)
+_step.register_kernel("cpu", cpu.step_)
 on_cuda(_step, "adamw", "step_")

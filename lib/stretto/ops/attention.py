@@ -8,31 +8,37 @@ The compiler sees one opaque call, so new document boundaries change data and ne
     bounds   [3], on the host       longest run of queries, of keys, and whether all runs are one length
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stretto.ops import attention_cuda, attention_tiles
+from stretto.ops.cpu import attention as cpu
 from stretto.ops.dispatch import autocast_like_linear
 
-attention_op = torch.library.custom_op(
-    "stretto::attention", attention_tiles.forward, mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
-)
+attention_op = torch.library.custom_op("stretto::attention", attention_tiles.forward, mutates_args=())
 _backward_op = torch.library.custom_op(
     "stretto::attention_backward", attention_tiles.backward, mutates_args=()
 )
+attention_op.register_kernel("cpu", cpu.forward)
+_backward_op.register_kernel("cpu", cpu.backward)
 attention_op.register_kernel("cuda", attention_cuda.forward)
 _backward_op.register_kernel("cuda", attention_cuda.backward)
-autocast_like_linear("attention")
-_differentiable_backward = partial(attention_tiles.backward, differentiable=True)
 
 
-@attention_op.register_fake
-def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.promote_types(q.dtype, torch.float32))
-    return q.new_empty(q.shape), lse, q.new_empty(2, dtype=torch.int64)
+@torch.library.custom_op(
+    "stretto::attention_with_dropout", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+)
+def dropout_op(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int, dropout: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`stretto::attention`, marked as drawing random numbers.
+
+    Compiled recomputation saves and restores the generator around a marked op, which no CUDA graph can
+    capture. Attention without dropout must therefore go unmarked.
+    """
+    return attention_op(q, k, v, offsets, bounds, window, dropout)
 
 
 @_backward_op.register_fake
@@ -52,14 +58,19 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         return *_backward_op(*arguments), None, None, None, None
     if ctx.dropout and attention_cuda.is_fused(grad):
         raise RuntimeError("Flash attention's dropout cannot be differentiated twice: use eval() or float32.")
-    return *_differentiable_backward(*arguments), None, None, None, None
+    return *attention_tiles.backward(*arguments), None, None, None, None
 
 
-attention_op.register_autograd(_backward, setup_context=_save)
+for _op in (attention_op, dropout_op):
+    _op.register_fake(lambda q, *_: attention_tiles.new_results(q))
+    _op.register_autograd(_backward, setup_context=_save)
+autocast_like_linear("attention")
+autocast_like_linear("attention_with_dropout")
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int = 0, dropout: float = 0.0
 ) -> Tensor:
     """Returns `[n, heads, size]`. With a `window`, a token sees that many tokens, itself included."""
-    return attention_op(q, k, v, offsets, bounds, window, dropout)[0]
+    op = dropout_op if dropout else attention_op
+    return op(q, k, v, offsets, bounds, window, dropout)[0]

@@ -14,13 +14,17 @@ from stretto.ops import attention_tiles
 aten = torch.ops.aten
 
 
+def has_fused_kernel(dtype: torch.dtype, head_size: int, capability: tuple[int, int]) -> bool:
+    """Whether a GPU of that compute capability has a fused kernel for such heads."""
+    is_half = dtype in (torch.bfloat16, torch.float16)
+    return is_half and head_size % 8 == 0 and head_size <= 256 and capability >= (8, 0)
+
+
 def is_fused(q: Tensor) -> bool:
     """Whether `q [tokens, heads, size]` has a fused GPU kernel."""
-    if not (q.is_cuda and q.numel() and q.dtype in (torch.bfloat16, torch.float16)):
+    if not (q.is_cuda and q.numel()):
         return False
-    return (
-        q.shape[-1] % 8 == 0 and q.shape[-1] <= 256 and torch.cuda.get_device_capability(q.device) >= (8, 0)
-    )
+    return has_fused_kernel(q.dtype, q.shape[-1], torch.cuda.get_device_capability(q.device))
 
 
 def _aligned(x: Tensor) -> Tensor:

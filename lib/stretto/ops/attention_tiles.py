@@ -1,21 +1,16 @@
 """Causal attention over packed documents, one tile of queries at a time.
 
-This is the kernel for CPUs, for any device without a variable-length kernel, and for higher
+This is the plain reference. It serves any device without a variable-length kernel, and higher
 derivatives. Shapes are those of `stretto.ops.attention`.
 """
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-
-# The CPU kernel skips masked keys only in blocks of 512, so up to this length tiles are quicker.
-LONG = 1024
 
 
 class Tile(NamedTuple):
@@ -34,14 +29,17 @@ class Tile(NamedTuple):
         return self.take(q, self.queries), self.take(k, self.keys), self.take(v, self.keys)
 
 
-def _tiles(offsets: Tensor, window: int, fused: bool) -> Iterator[Tile]:
+def tiles(offsets: Tensor, window: int, whole_above: float = math.inf) -> Iterator[Tile]:
+    """A document longer than `whole_above` is one tile, if it has the ordinary causal mask."""
     queries, keys = offsets.tolist()
     sizes = [(queries[i + 1] - queries[i], keys[i + 1] - keys[i]) for i in range(len(queries) - 1)]
     q, k = queries[0], keys[0]
     for (n, m), equal in itertools.groupby(sizes):
         runs, unlimited = len(list(equal)), not 0 < window < m
         # An explicit mask has a bounded number of rows, so memory is linear in length.
-        height = n if fused and unlimited and n == m > LONG else 64 if m <= LONG // 2 else 256
+        height = 64 if m <= 512 else 256
+        if unlimited and n == m > whole_above:
+            height = n
         for first in range(0, n, height):
             last = min(first + height, n)
             oldest = 0 if unlimited else max(0, m - n + first - window + 1)
@@ -54,12 +52,7 @@ def _tiles(offsets: Tensor, window: int, fused: bool) -> Iterator[Tile]:
         q, k = q + runs * n, k + runs * m
 
 
-def _dense_heads(x: Tensor) -> Tensor:
-    """The CPU kernel takes any strides but the last."""
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
-def _mask(q: Tensor, k: Tensor, window: int) -> Tensor:
+def causal_mask(q: Tensor, k: Tensor, window: int) -> Tensor:
     n, m = q.shape[-2], k.shape[-2]
     mask = q.new_full((n, m), -torch.inf).triu(m - n + 1)
     return mask + q.new_full((n, m), -torch.inf).tril(m - n - window) if window else mask
@@ -73,7 +66,7 @@ class _Dense:
         self.scale = q.shape[-1] ** -0.5
         self.q = q.to(wide).unflatten(1, (k.shape[1], -1))  # [runs, kv heads, group, run, size]
         self.k, self.v = k.to(wide).unsqueeze(2), v.to(wide).unsqueeze(2)
-        self.scores = (self.q * self.scale) @ self.k.mT + _mask(self.q, self.k, window)
+        self.scores = (self.q * self.scale) @ self.k.mT + causal_mask(self.q, self.k, window)
         self.weights = self.dropped = self.scores.softmax(-1)
         if dropout:
             generator = torch.Generator(q.device).manual_seed(seed)
@@ -91,23 +84,21 @@ class _Dense:
         return dq.flatten(1, 2), dk, (self.dropped.mT @ grad).sum(2)
 
 
+def new_results(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Room for the output, each query's log-sum-exp `[heads, n]`, and dropout's random state."""
+    lse = q.new_zeros((q.shape[1], q.shape[0]), dtype=torch.promote_types(q.dtype, torch.float32))
+    return q.new_empty(q.shape), lse, q.new_zeros(2, dtype=torch.int64)
+
+
 def forward(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int, dropout: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    fused = q.is_cpu and not dropout
-    out = q.new_empty(q.shape)
-    lse = q.new_zeros((q.shape[1], q.shape[0]), dtype=torch.promote_types(q.dtype, torch.float32))
-    state = torch.randint(2**62, (2,), device=q.device) if dropout else q.new_zeros(2, dtype=torch.int64)
-    q, k, v = map(_dense_heads, (q, k, v))
-    for i, tile in enumerate(_tiles(offsets, window, fused) if q.numel() else ()):
-        operands = tile.operands(q, k, v)
-        if fused:
-            mask = None if tile.square else _mask(*operands[:2], window)
-            y, sums = _flash(*operands, 0.0, tile.square, attn_mask=mask)
-            tile.take(lse.T, tile.queries).copy_(sums)
-        else:
-            y = _Dense(*operands, window, dropout, int(state[0]) + i if dropout else 0).forward()
-        tile.take(out, tile.queries).copy_(y)
+    out, lse, state = new_results(q)
+    if dropout:
+        state = torch.randint(2**62, (2,), device=q.device)
+    for i, tile in enumerate(tiles(offsets, window) if q.numel() else ()):
+        dense = _Dense(*tile.operands(q, k, v), window, dropout, int(state[0]) + i if dropout else 0)
+        tile.take(out, tile.queries).copy_(dense.forward())
     return out, lse, state
 
 
@@ -123,24 +114,27 @@ def backward(
     bounds: Tensor,
     window: int,
     dropout: float,
-    differentiable: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not q.numel():  # a rank without heads stays connected to the graph
         return (grad + q).contiguous(), (k * 0).contiguous(), (v * 0).contiguous()
-    fused = q.is_cpu and not dropout and not differentiable
-    q, k, v = map(_dense_heads, (q, k, v))
-    tiles = list(_tiles(offsets, window, fused))
-    sums = k.dtype if all(tile.square for tile in tiles) else lse.dtype  # other tiles share keys
+
+    def gradients(i: int, tile: Tile) -> Sequence[Tensor]:
+        dense = _Dense(*tile.operands(q, k, v), window, dropout, int(state[0]) + i if dropout else 0)
+        return dense.backward(tile.take(grad, tile.queries))
+
+    return sum_gradients(q, k, v, list(tiles(offsets, window)), gradients)
+
+
+def sum_gradients(
+    q: Tensor, k: Tensor, v: Tensor, parts: Sequence[Tile], gradients: Callable[[int, Tile], Sequence[Tensor]]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v, from those that `gradients` gives for each tile and its number."""
+    share_keys = not all(tile.square for tile in parts)
+    sums = torch.promote_types(k.dtype, torch.float32) if share_keys else k.dtype
     dq, dk, dv = q.new_empty(q.shape), k.new_zeros(k.shape, dtype=sums), v.new_zeros(v.shape, dtype=sums)
-    for i, tile in enumerate(tiles):
-        operands, dy = tile.operands(q, k, v), tile.take(grad, tile.queries)
-        if fused:
-            mask = None if tile.square else _mask(*operands[:2], window)
-            results = tile.take(out, tile.queries), tile.take(lse.T, tile.queries)
-            grads = _flash_backward(dy, *operands, *results, 0.0, tile.square, attn_mask=mask)
-        else:
-            grads = _Dense(*operands, window, dropout, int(state[0]) + i if dropout else 0).backward(dy)
-        tile.take(dq, tile.queries).copy_(grads[0])
-        tile.take(dk, tile.keys).add_(grads[1])
-        tile.take(dv, tile.keys).add_(grads[2])
+    for i, tile in enumerate(parts):
+        tile_dq, tile_dk, tile_dv = gradients(i, tile)
+        tile.take(dq, tile.queries).copy_(tile_dq)
+        tile.take(dk, tile.keys).add_(tile_dk)
+        tile.take(dv, tile.keys).add_(tile_dv)
     return dq, dk.to(k.dtype), dv.to(v.dtype)

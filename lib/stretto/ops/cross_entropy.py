@@ -14,16 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from stretto.errors import StrettoError
 from stretto.ops import softmax
+from stretto.ops.cpu import cross_entropy as cpu
 from stretto.ops.derivatives import differentiate
-from stretto.ops.dispatch import autocast_like_linear
+from stretto.ops.dispatch import autocast_like_linear, on_cpu
+from stretto.ops.matmul import add_weight_gradient_, matmul
 from stretto.ops.moves import SUM, move
-from stretto.ops.products import add_weight_gradient_, product
+from stretto.runtime.private import process_group_named
 
-CUDA_ROWS, CPU_ROWS, _FEW_WORDS = 4096, 512, 4096
+CUDA_ROWS = 4096  # in a chunk
+_SMALL_VOCAB = 4096  # below this, a chunk takes more rows
 CUDA_ALIGNMENT = 64  # cuBLAS is several times slower on a vocabulary such as 50257
 
 _c10d = torch.ops._c10d_functional
@@ -51,7 +53,7 @@ def linear_cross_entropy(
     """The summed cross-entropy of `x @ weight.T + bias`: a scalar in at least fp32, equal on all ranks.
 
     x        [n, hidden], replicated, so its gradient is this rank's partial sum
-    weight   [v, hidden], this rank's words, from id `first`; `v` may differ between ranks, or be 0
+    weight   [v, hidden], the local vocabulary, from id `first`; `v` may differ between ranks, or be 0
     bias     [v]
     targets  [n], ids in the whole vocabulary. Negative ones are ignored; too large ones cost infinity.
     """
@@ -72,7 +74,7 @@ def reference(
 ) -> Tensor:
     """The same loss from all the logits at once, differentiable to any order."""
     logits = F.linear(x, weight, bias).to(softmax.wide(x.dtype))
-    logits = F.pad(logits, (0, 1), value=-math.inf)  # so that a rank without words has a maximum too
+    logits = F.pad(logits, (0, 1), value=-math.inf)  # so that an empty local vocabulary has a maximum
     peak = logits.detach().amax(1, keepdim=True)
     if group is not None:
         peak = _c10d.wait_tensor(_c10d.all_reduce(peak, "max", group.group_name))
@@ -83,10 +85,10 @@ def reference(
     return (total.log() - picked).where(targets >= 0, 0).sum()
 
 
-def _columns(targets: Tensor, first: int, words: int) -> Tensor:
+def _columns(targets: Tensor, first: int, local_vocab: int) -> Tensor:
     """Each target's column among this rank's logits, or -1."""
     columns = targets.long() - first
-    return columns.where((columns >= 0) & (columns < words), -1)
+    return columns.where((columns >= 0) & (columns < local_vocab), -1)
 
 
 @torch.library.custom_op("stretto::linear_cross_entropy", mutates_args=())
@@ -113,26 +115,26 @@ def _by_chunks(
     needs: Sequence[bool],
     into: GradientSum | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    words = len(weight)
-    columns = _columns(targets, first, words)
+    local_vocab = len(weight)
+    columns = _columns(targets, first, local_vocab)
     weight, bias = _padded(weight, bias)
     loss, grad_x, grad_weight, grad_bias = _empty_results(x, weight, bias, targets, first, group, needs)
     for total in (loss, grad_bias) if len(x) else (loss, grad_bias, grad_weight):
         total.zero_()
-    for rows, logits, (log_sums, picked) in _chunks(x, weight, bias, words, columns, group):
+    for rows, logits, (log_sums, picked) in _chunks(x, weight, bias, local_vocab, columns, group):
         counted = targets[rows] >= 0
         loss += (log_sums - picked).where(counted, 0).sum()
         if into or any(needs):  # an infinite sum leaves a row no gradient
             softmax.gradient_(logits, columns[rows], log_sums.where(counted, math.inf))
         if needs[0]:
-            product(logits, weight.T, out=grad_x[rows])
+            matmul(logits, weight.T, out=grad_x[rows])
         if needs[1]:
             add_weight_gradient_(grad_weight, logits, x[rows], overwrite=rows.start == 0)
         if into:
             add_weight_gradient_(into.total, logits, _times(x[rows], into.scale, x.dtype))
         if needs[2]:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
-    return loss, grad_x, grad_weight[:words], grad_bias[:words]
+    return loss, grad_x, grad_weight[:local_vocab], grad_bias[:local_vocab]
 
 
 @_fused.register_fake
@@ -155,7 +157,7 @@ def _empty_results(
 
 
 def _padding(weight: Tensor) -> int:
-    """Words to add, so that there is at least one, and as many as the matrix product likes."""
+    """Rows to add to the local vocabulary, so that it is not empty and its size suits the matmul."""
     alignment = CUDA_ALIGNMENT if weight.is_cuda else 1
     return -len(weight) % alignment if len(weight) else alignment
 
@@ -167,24 +169,25 @@ def _padded(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]
     return F.pad(weight, (0, 0, 0, extra)), None if bias is None else F.pad(bias, (0, extra))
 
 
-def chunk_rows(cuda: bool, words: int | None) -> int:
-    """More for a small vocabulary. A group passes None: its shares differ, and all ranks must cut alike."""
-    return (CUDA_ROWS if cuda else CPU_ROWS) * max(1, _FEW_WORDS // words if words else 1)
+def chunk_rows(cuda: bool, vocab_size: int | None) -> int:
+    """The rows in a chunk. A group passes no size: its local vocabularies differ, and all must cut alike."""
+    rows = CUDA_ROWS if cuda else cpu.CHUNK_ROWS
+    return rows * max(1, _SMALL_VOCAB // vocab_size) if vocab_size else rows
 
 
 def _chunks(
-    x: Tensor, weight: Tensor, bias: Tensor | None, words: int, columns: Tensor, group: str | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, local_vocab: int, columns: Tensor, group: str | None
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each chunk's rows, its logits (in a buffer that is reused) and its statistics over all ranks."""
     size = chunk_rows(x.is_cuda, None if group else len(weight))
     starts = range(0, len(x), size)
-    # In a group, stay one chunk ahead, so that its product hides the previous chunk's collective.
+    # In a group, stay one chunk ahead, so that its matmul hides the previous chunk's collective.
     buffers = [x.new_empty(min(size, len(x)), len(weight)) for _ in starts[: 2 if group else 1]]
     started: deque[tuple[slice, Tensor, Tensor]] = deque()
     for index, start in enumerate(starts):
         rows = slice(start, start + size)
-        logits = product(x[rows], weight, bias, out=buffers[index % len(buffers)][: len(x) - start])
-        logits[:, words:].fill_(-math.inf)
+        logits = matmul(x[rows], weight, bias, out=buffers[index % len(buffers)][: len(x) - start])
+        logits[:, local_vocab:].fill_(-math.inf)
         found = softmax.statistics(logits, columns[rows])
         if group:
             found = _start_gathering(found, group)
@@ -201,7 +204,7 @@ def _start_gathering(x: Tensor, name: str) -> Tensor:
     Two functional all-gathers in flight can corrupt the heap: Gloo's threads each store the finished
     collective's name without a lock, and only a name as short as an all-reduce's needs no allocation.
     """
-    group = _resolve_process_group(name)  # type: ignore[arg-type]
+    group = process_group_named(name)
     stacked = x.new_zeros(group.size(), *x.shape)
     stacked[group.rank()] = x
     return _c10d.all_reduce(stacked, "sum", name)
@@ -221,7 +224,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     if grad is None:
         found = [None] * 3
     elif torch.is_grad_enabled() or any(n and not c for n, c in zip(needs, ctx.computed, strict=True)):
-        group = _resolve_process_group(ctx.group) if ctx.group else None
+        group = process_group_named(ctx.group) if ctx.group else None
         loss = partial(reference, targets=targets, first=ctx.first, group=group)
         found = differentiate(loss, (x, weight, bias), grad, needs)
     else:
@@ -229,11 +232,9 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     return *found, None, None, None, None
 
 
+@on_cpu(cpu.scaled)
 def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    # Fresh memory is slow on a CPU, so overwrite the gradient unless a retained or traced graph needs it.
-    last_use = type(gradient) is Tensor and not torch._C._autograd._get_current_graph_task_keep_graph()
-    if gradient.is_cpu and last_use:
-        return gradient.mul_(scale).to(dtype)
+    """Scale a saved gradient in the backward pass. A kernel may overwrite it, if nothing needs it again."""
     return _times(gradient, scale, dtype)
 
 

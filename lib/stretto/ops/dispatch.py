@@ -1,7 +1,9 @@
 """Registrations that the fused kernels share."""
 
+import functools
 import importlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +11,25 @@ from torch.library import CustomOpDef
 
 _LIBRARY = torch.library.Library("stretto", "FRAGMENT")
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def on_cpu(kernel: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Decorate a function, so that `kernel` takes the calls whose first argument is on a CPU.
+
+    This is `register_kernel` for functions that are not ops, because the compiler should see into them
+    or because they are too small to pay for the dispatcher.
+    """
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def by_device(first: Tensor, *rest: Any, **options: Any) -> Any:
+            return (kernel if first.is_cpu else function)(first, *rest, **options)
+
+        return cast(Function, by_device)
+
+    return decorate
 
 
 def on_cuda(op: CustomOpDef, module: str, function: str) -> None:

@@ -1,4 +1,4 @@
-"""A linear layer whose three matrix products run in fp8, with one scale per tensor.
+"""A linear layer whose three matmuls run in fp8, with one scale per tensor.
 
 Unlike the other kernels, this is no opaque op. Inside a compiled sublayer the compiler sees each
 maximum and cast, and fuses them into the norm or activation that made the values.
@@ -50,7 +50,7 @@ class _Linear(torch.autograd.Function):
         # would cost memory for every slice, and undo the sharding of ZeRO-3.
         ctx.dtypes = x.dtype, weight.dtype
         ctx.save_for_backward(x8 if weight.requires_grad else None, x_scale, weight, weight_scale)
-        return _product(x8, x_scale, weight8, weight_scale, dtype, fast=True)
+        return _matmul(x8, x_scale, weight8, weight_scale, dtype, fast=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
@@ -61,11 +61,11 @@ class _Linear(torch.autograd.Function):
         grad8 = _cast(grad, scale, _GRADIENTS)
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_x = _product(
+            grad_x = _matmul(
                 grad8, scale, _cast(weight.T, weight_scale, _VALUES), weight_scale, ctx.dtypes[0]
             )
         if ctx.needs_input_grad[1]:
-            grad_weight = _product(grad8.T, scale, x8.T, x_scale, ctx.dtypes[1])
+            grad_weight = _matmul(grad8.T, scale, x8.T, x_scale, ctx.dtypes[1])
         return grad_x, grad_weight, None
 
 
@@ -88,7 +88,7 @@ def _cast(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.float() * scale.reciprocal()).to(dtype)
 
 
-def _product(
+def _matmul(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, fast: bool = False
 ) -> Tensor:
     """`(a * a_scale) @ (b * b_scale).T`. `fast` sums in less than fp32, too little for a sum over tokens."""

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.errors import StrettoError
-from stretto.ops.dispatch import on_cuda
+from stretto.ops.cpu import int8 as cpu
+from stretto.ops.dispatch import on_cpu, on_cuda
 
 BLOCK = 64
 LEVELS = 127  # a bf16 scale is at most 1/256 too small, so a code still rounds to no more than this
@@ -56,10 +57,9 @@ def encode(x: Tensor) -> Tensor:
     """Floating [..., n] to uint8 [..., encoded_size(n)]."""
     packet, n = new_packet(x), x.shape[-1]
     blocks = block_count(n)
-    # bf16 values are rotated in bf16, which is far quicker and rounds far less than the codes do.
-    x = x.contiguous().to(x.dtype if x.dtype == torch.bfloat16 else torch.float32)
+    x = x.contiguous()
     x = (F.pad(x, (0, -n % BLOCK)) if n % BLOCK else x).unflatten(-1, (blocks, BLOCK))
-    rotated = _product(x, _HADAMARD.to(x) / BLOCK)  # means rather than sums, which could overflow
+    rotated = _rotate(x, _HADAMARD)
     work = rotated.to(torch.float32, copy=True)
     scales = work.abs_().amax(-1).div_(LEVELS).clamp_(min=SMALLEST_SCALE).bfloat16()
     work.copy_(rotated).div_(scales.float()[..., None]).round_()
@@ -108,14 +108,21 @@ def _unpack(packet: Tensor, n: int) -> tuple[Tensor, Tensor]:
     codes, scale_bytes, _ = _fields(packet, blocks)
     scales = packet.new_empty(*packet.shape[:-1], blocks, 1, dtype=torch.bfloat16)
     scales.view(torch.uint8).copy_(scale_bytes.unflatten(-1, (blocks, 2)))
-    # Both ways are exact. The integer product is by far the quicker with VNNI, and the slower without.
-    if codes.is_cpu and torch.cpu._is_vnni_supported():
-        sums = torch._int_mm(codes.reshape(-1, BLOCK).contiguous(), _HADAMARD).view(codes.shape)
-        return sums.view(torch.float32).copy_(sums), scales.float()
-    return _product(codes.float(), _HADAMARD.to(codes.device, torch.float32)), scales.float()
+    return _rotate_back(codes, _HADAMARD), scales.float()
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+@on_cpu(cpu.rotate)
+def _rotate(blocks: Tensor, hadamard: Tensor) -> Tensor:
+    """Takes means rather than sums, which could overflow."""
+    return _matmul(blocks.float(), hadamard.to(blocks.device, torch.float32) / BLOCK)
+
+
+@on_cpu(cpu.rotate_back)
+def _rotate_back(codes: Tensor, hadamard: Tensor) -> Tensor:
+    return _matmul(codes.float(), hadamard.to(codes.device, torch.float32))
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.matmul(a, b, out=a.new_empty(a.shape))  # autocast leaves `out=` calls alone
 
 

@@ -4,17 +4,19 @@ torch's own LayerNorm treats its statistics as constants from the third derivati
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stretto.ops.cpu import norm as cpu
 from stretto.ops.derivatives import differentiate
+from stretto.ops.dispatch import on_cpu
 
 aten = torch.ops.aten
-_SMALL = (
-    2**15
-)  # up to this many values, as in decoding, calling an op written in Python costs more than the work
+# Up to this many values, as in decoding, calling an op written in Python costs more than the work.
+_SMALL = 2**15
 
 
 def _wide(x: Tensor) -> torch.dtype:
@@ -30,27 +32,15 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center
     return (y if bias is None else y + bias).to(x.dtype)
 
 
-def _for_kernel(parameter: Tensor, x: Tensor) -> Tensor:
-    # The CPU kernel keeps its statistics in the parameters' type; the CUDA kernel wants one type.
-    return parameter.to(_wide(x) if x.is_cpu else x.dtype)
-
-
+@on_cpu(cpu.forward)
 def forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Normalise `x [..., width]`, outside autograd. Returns the result, mean and 1/deviation `[..., 1]`."""
-    x, width = x.contiguous(), x.shape[-1:]
+    x, weight, width = x.contiguous(), weight.to(x.dtype), x.shape[-1:]  # the kernels want one type
     if centered:
-        bias = None if bias is None else _for_kernel(bias, x)
-        return torch.native_layer_norm(x, width, _for_kernel(weight, x), bias, eps)
-    if x.is_cuda:
-        y, rstd = aten._fused_rms_norm(x, width, _for_kernel(weight, x), eps)
-    else:
-        wide = x.to(_wide(x))
-        rstd = (
-            torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(width[0]).add_(eps).rsqrt_()
-        )
-        y = (wide * rstd).mul_(weight).to(x.dtype)
+        return torch.native_layer_norm(x, width, weight, None if bias is None else bias.to(x.dtype), eps)
+    y, rstd = aten._fused_rms_norm(x, width, weight, eps)
     return y if bias is None else y.add_(bias), torch.zeros_like(rstd), rstd
 
 
@@ -58,24 +48,29 @@ def backward(
     grad: Tensor, saved: Sequence[Any], eps: float, centered: bool, needs: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     """Gradients for x, weight and bias, from `saved = (x, weight, bias, mean, rstd)`."""
+    gradients = _reference_backward if torch.is_grad_enabled() else _fused_backward
+    return gradients(grad.to(saved[0].dtype), saved, eps, centered, needs)
+
+
+def _reference_backward(
+    grad: Tensor, saved: Sequence[Any], eps: float, centered: bool, needs: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    return differentiate(partial(reference, eps=eps, centered=centered), saved[:3], grad, needs)
+
+
+@on_cpu(cpu.backward)
+def _fused_backward(
+    grad: Tensor, saved: Sequence[Any], eps: float, centered: bool, needs: Sequence[bool]
+) -> Sequence[Tensor | None]:
     x, weight, bias, mean, rstd = saved
-    grad = grad.to(x.dtype)
-    if torch.is_grad_enabled():
-        return differentiate(
-            lambda x, w, b: reference(x, w, b, eps, centered), (x, weight, bias), grad, needs
-        )
-    x, grad, weight, width = x.contiguous(), grad.contiguous(), _for_kernel(weight, x), x.shape[-1:]
-    if x.is_cuda and not centered:
-        grads = aten._fused_rms_norm_backward(grad, x, width, rstd, weight, list(needs[:2]))
-        return *grads, grad.reshape(-1, *width).sum(0) if needs[2] else None
-    bias, dtype = None if bias is None else _for_kernel(bias, x), x.dtype
-    # Given bf16, the CPU kernel would also add up the parameters' gradients in bf16.
-    x, grad = x.to(weight.dtype), grad.to(weight.dtype)
-    dx, *rest = aten.native_layer_norm_backward(grad, x, width, mean, rstd, weight, bias, list(needs))
-    if needs[0] and not centered:
-        # LayerNorm's fused kernel serves RMSNorm once the term for the mean is put back.
-        dx += rstd * (grad @ weight).unsqueeze(-1) / width[0]
-    return dx.to(dtype) if needs[0] else None, *rest
+    x, grad, weight, width = x.contiguous(), grad.contiguous(), weight.to(x.dtype), x.shape[-1:]
+    if centered:
+        bias = None if bias is None else bias.to(x.dtype)
+        return aten.native_layer_norm_backward(grad, x, width, mean, rstd, weight, bias, list(needs))
+    if not x.is_cuda:  # few other back ends have RMSNorm's backward kernel
+        return _reference_backward(grad, saved, eps, centered, needs)
+    grads = aten._fused_rms_norm_backward(grad, x, width, rstd, weight, list(needs[:2]))
+    return *grads, grad.reshape(-1, *width).sum(0) if needs[2] else None
 
 
 norm_op = torch.library.custom_op("stretto::norm", forward, mutates_args=())
@@ -107,16 +102,9 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: b
     """LayerNorm over the last dimension if `centered`, else RMSNorm."""
     if torch.compiler.is_compiling():
         return reference(x, weight, bias, eps, centered)
-    if (
-        x.numel() <= _SMALL
-        and not torch.is_grad_enabled()
-        and x.dtype == weight.dtype
-        and (centered or bias is None)
-    ):
-        width = weight.shape
-        return (
-            torch.layer_norm(x, width, weight, bias, eps)
-            if centered
-            else torch.rms_norm(x, width, weight, eps)
-        )
+    is_small = x.numel() <= _SMALL and not torch.is_grad_enabled() and x.dtype == weight.dtype
+    if is_small and centered:
+        return torch.layer_norm(x, weight.shape, weight, bias, eps)
+    if is_small and bias is None:
+        return torch.rms_norm(x, weight.shape, weight, eps)
     return norm_op(x, weight, bias, eps, centered)[0]

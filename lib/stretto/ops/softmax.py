@@ -8,9 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from stretto.ops.cpu import softmax as cpu
 from stretto.ops.dispatch import on_cuda
-
-_BLOCK = 1 << 17  # elements that stay in a CPU's cache between operations
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -18,24 +17,12 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _exp_(x: Tensor) -> Tensor:
-    return x.mul_(math.log2(math.e)).exp2_()  # torch's exp calls MKL, which is slow on some CPUs
-
-
-def _rows_in_cache(logits: Tensor) -> int:
-    return math.ceil(_BLOCK / logits.shape[1])
-
-
 @torch.library.custom_op("stretto::softmax_statistics", mutates_args=())
 def statistics(logits: Tensor, columns: Tensor) -> Tensor:
     """[2, n]: each row's log-sum-exp, and its target's logit or minus infinity."""
-    result = new_statistics(logits, columns)
-    rows = _rows_in_cache(logits)
-    for block, out in zip(logits.split(rows), result[0].split(rows), strict=True):
-        peak = block.amax(1, keepdim=True).to(result.dtype).nan_to_num_(math.nan, 0, 0)
-        torch.add(_exp_(block - peak).sum(1).log_(), peak[:, 0], out=out)
-    result[1] = logits.gather(1, columns.clamp(min=0)[:, None])[:, 0].where(columns >= 0, -math.inf)
-    return result
+    logits = logits.to(wide(logits.dtype))
+    picked = logits.gather(1, columns.clamp(min=0)[:, None])[:, 0].where(columns >= 0, -math.inf)
+    return torch.stack([logits.logsumexp(1), picked])
 
 
 @statistics.register_fake
@@ -46,13 +33,13 @@ def new_statistics(logits: Tensor, columns: Tensor) -> Tensor:
 @torch.library.custom_op("stretto::softmax_gradient_", mutates_args=("logits",))
 def gradient_(logits: Tensor, columns: Tensor, log_sums: Tensor) -> None:
     """Overwrite the logits with `exp(logits - log_sums)`, less one at the targets. `log_sums` is [n]."""
-    rows = _rows_in_cache(logits)
-    minus_one = -(columns >= 0).to(log_sums.dtype)
-    pieces = (t[:, None].split(rows) for t in (log_sums, columns.clamp(min=0), minus_one))
-    for block, log_sum, column, change in zip(logits.split(rows), *pieces, strict=True):
-        block.copy_(_exp_(block.to(log_sums.dtype).sub_(log_sum)).scatter_add_(1, column, change))
+    probabilities = (logits - log_sums[:, None]).exp()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
+    logits.copy_(probabilities - is_target.to(probabilities.dtype))
 
 
 gradient_.register_fake(lambda *arguments: None)
+statistics.register_kernel("cpu", cpu.statistics)
+gradient_.register_kernel("cpu", cpu.gradient_)
 on_cuda(statistics, "softmax", "statistics")
 on_cuda(gradient_, "softmax", "gradient_")

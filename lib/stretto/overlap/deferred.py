@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stretto.ops.linear import linear, weight_gradient
-from stretto.ops.products import add_weight_gradient_
+from stretto.ops.matmul import add_weight_gradient_
 
 # By backward pass, the output gradient and the input of each product that it has reached.
 Factors = dict[int, list[tuple[Tensor, Tensor]]]

@@ -2,7 +2,7 @@
 
 import torch
 
-from stretto.ops.products import product
+from stretto.ops.matmul import matmul
 from stretto.runtime.meter import Moment
 
 
@@ -15,6 +15,6 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     for _ in range(8):
         start = Moment(device)
         for _ in range(4):
-            product(x, x)
+            matmul(x, x)
         seconds.append(Moment(device).seconds_since(start) / 4)
     return 2 * size**3 / min(seconds)

@@ -1,11 +1,15 @@
 """The private names of torch that Stretto relies on. Tests pin what each is assumed to do."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.distributed import ProcessGroup, distributed_c10d
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 # Like `torch.compiler.disable`, but the compiler, which is slow to import, is loaded on the first call.
 never_compiled = torch._disable_dynamo
@@ -24,6 +28,19 @@ def is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
+def is_transforming() -> bool:
+    """Whether a transform of `torch.func`, or forward-mode differentiation, is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_counting_flops() -> bool:
+    """Whether a `FlopCounterMode` is open."""
+    counter = sys.modules.get("torch.utils.flop_counter")  # importing it would import Triton
+    if counter is None:
+        return False
+    return any(isinstance(mode, counter._FlopCounterMode) for mode in _get_current_dispatch_mode_stack())
+
+
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get. Backward runs higher numbers first."""
     return torch.autograd._get_sequence_nr()
@@ -38,6 +55,29 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def is_gradient_wanted(ctx: Any, index: int) -> bool:
+    """Whether this backward pass goes on to a node's input. `needs_input_grad` speaks of all passes.
+
+    All inputs up to `index` must be tensors.
+    """
+    if torch.compiler.is_compiling() or not ctx.needs_input_grad[index]:
+        return ctx.needs_input_grad[index]
+    try:
+        return torch._C._will_engine_execute_node(ctx.next_functions[index][0])
+    except RuntimeError:  # torch refuses to answer for a leaf whose gradient `autograd.grad` is to return
+        return True
+
+
+def is_graph_retained() -> bool:
+    """Whether the running backward pass leaves its saved tensors for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def process_group_named(name: str) -> ProcessGroup:
+    """The group with this `group_name`. An op's schema can hold the name, but not the group."""
+    return distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether anyone watches this module's calls, forward or backward."""
     forward = module._forward_hooks or module._forward_pre_hooks
@@ -47,6 +87,11 @@ def has_hooks(module: nn.Module) -> bool:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's own table of parameters by name, with None for those that it leaves out."""
     return module._parameters
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    """Whether the module's own buffer of that name belongs in its state dict."""
+    return buffer not in module._non_persistent_buffers_set
 
 
 def expect_other_sizes(x: Tensor, dim: int) -> None:

@@ -14,28 +14,38 @@ _BLOCK = 4096
 
 def statistics(logits: Tensor, columns: Tensor) -> Tensor:
     result = new_statistics(logits, columns)
-    n, words = logits.shape
-    _statistics[(n,)](logits, *logits.stride(), columns.contiguous(), result, n, words, _BLOCK, num_warps=8)
+    n, local_vocab = logits.shape
+    _statistics[(n,)](
+        logits, *logits.stride(), columns.contiguous(), result, n, local_vocab, _BLOCK, num_warps=8
+    )
     return result
 
 
 def gradient_(logits: Tensor, columns: Tensor, log_sums: Tensor) -> None:
-    n, words = logits.shape
-    _gradient[(n * triton.cdiv(words, _BLOCK),)](
-        logits, *logits.stride(), columns.contiguous(), log_sums.contiguous(), words, _BLOCK, num_warps=8
+    n, local_vocab = logits.shape
+    _gradient[(n * triton.cdiv(local_vocab, _BLOCK),)](
+        logits,
+        *logits.stride(),
+        columns.contiguous(),
+        log_sums.contiguous(),
+        local_vocab,
+        _BLOCK,
+        num_warps=8,
     )
 
 
 @triton.jit
-def _statistics(logits, row_stride, stride, columns, result, n, WORDS: tl.constexpr, BLOCK: tl.constexpr):
+def _statistics(
+    logits, row_stride, stride, columns, result, n, LOCAL_VOCAB: tl.constexpr, BLOCK: tl.constexpr
+):
     wide = result.dtype.element_ty
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
     peak = tl.full((), -3e38, wide)  # finite, so that a run of minus infinities sums to 0 and not to NaN
     sums = tl.zeros((BLOCK,), wide)
-    for start in range(0, WORDS, BLOCK):
+    for start in range(0, LOCAL_VOCAB, BLOCK):
         i = start + tl.arange(0, BLOCK).to(tl.int64)
-        z = tl.load(logits + i * stride, i < WORDS, other=-float("inf")).to(wide)
+        z = tl.load(logits + i * stride, i < LOCAL_VOCAB, other=-float("inf")).to(wide)
         new_peak = tl.maximum(peak, tl.max(z))
         sums = sums * tl.exp(peak - new_peak) + tl.exp(z - new_peak)
         peak = new_peak
@@ -45,11 +55,11 @@ def _statistics(logits, row_stride, stride, columns, result, n, WORDS: tl.conste
 
 
 @triton.jit
-def _gradient(logits, row_stride, stride, columns, log_sums, words, BLOCK: tl.constexpr):
-    program, per_row = tl.program_id(0).to(tl.int64), tl.cdiv(words, BLOCK)
+def _gradient(logits, row_stride, stride, columns, log_sums, local_vocab, BLOCK: tl.constexpr):
+    program, per_row = tl.program_id(0).to(tl.int64), tl.cdiv(local_vocab, BLOCK)
     row, i = program // per_row, program % per_row * BLOCK + tl.arange(0, BLOCK)
     places = logits + row * row_stride + i * stride
     log_sum = tl.load(log_sums + row)
-    p = tl.exp(tl.load(places, i < words).to(log_sum.dtype) - log_sum)
+    p = tl.exp(tl.load(places, i < local_vocab).to(log_sum.dtype) - log_sum)
     p = tl.where(i == tl.load(columns + row), p - 1, p)
-    tl.store(places, p.to(logits.dtype.element_ty), i < words)
+    tl.store(places, p.to(logits.dtype.element_ty), i < local_vocab)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from stretto.nn import Shard
+from stretto.runtime.private import is_persistent
 from stretto.training.engines.state import Part
 
 
@@ -41,7 +42,7 @@ def buffer_boxes(model: nn.Module) -> Iterator[Box]:
     """The buffers that belong in a state dict. Ask anew each time: a module may replace its buffers."""
     for path, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set and buffer.numel():
+            if is_persistent(module, name) and buffer.numel():
                 key = "buffers/" + f"{path}.{name}".lstrip(".")
                 yield Box(key, tuple(buffer.shape), (0,) * buffer.ndim, buffer.detach())
 

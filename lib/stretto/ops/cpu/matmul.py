@@ -1,6 +1,4 @@
-"""The matrix products of a linear layer, each by the device's fastest kernel.
-
-    x [n, in]    weight [out, in]    grad [n, out]
+"""Matmuls by oneDNN, where that is the faster library.
 
 torch multiplies fp32 on a CPU with MKL, which leaves the AVX-512 of AMD's processors unused. There
 oneDNN, which torch also ships, is twice as fast, and `torch.backends.mkldnn.enabled` switches it.
@@ -29,22 +27,21 @@ def suits_onednn(x: Tensor, outputs: int) -> bool:
     return large and bool(torch.compiler.is_compiling() or torch.backends.mkldnn.enabled)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, outside autograd."""
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     if not suits_onednn(x, weight.shape[0]):
         if out is None:
             return F.linear(x, weight, bias)
         return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
     if out is None:
-        return _inner_product(x, weight, bias)
+        return _onednn_linear(x, weight, bias)
     # The kernel makes its own result, and a large one would be fresh memory, which is slow.
     size = 2 * _rows_in_cache(len(x)) if weight.is_contiguous() else len(weight)
     for part in (slice(start, start + size) for start in range(0, len(weight), size)):
-        out[:, part] = _inner_product(x, weight[part], None if bias is None else bias[part])
+        out[:, part] = _onednn_linear(x, weight[part], None if bias is None else bias[part])
     return out
 
 
-def _inner_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dense = None if bias is None else bias.contiguous()  # the kernel ignores its stride
     return torch.ops.mkldnn._linear_pointwise(x, weight, dense, "none", [], "")
 
@@ -54,23 +51,20 @@ def _rows_in_cache(width: int) -> int:
 
 
 def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor, overwrite: bool = False) -> None:
-    """`total += grad.T @ x`, where `total` may have a wider type than the factors."""
     onednn = len(x) >= FEWEST_TERMS and suits_onednn(x, len(total)) and not torch.is_grad_enabled()
-    beta = 0 if overwrite else 1
     if x.dtype == total.dtype and not onednn:
-        total.addmm_(grad.T, x, beta=beta)
-    elif x.is_cuda:
-        torch.addmm(total, grad.T, x, out_dtype=total.dtype, beta=beta, out=total)
-    else:  # these kernels cannot add to their result
-        rows = _rows_in_cache(x.shape[1])
-        x = x.contiguous()
-        for part, columns in zip(total.split(rows), grad.split(rows, 1), strict=True):
-            found = _as_convolution(columns.contiguous(), x) if onednn else columns.T @ x
-            (part.copy_ if overwrite else part.add_)(found)
+        total.addmm_(grad.T, x, beta=0 if overwrite else 1)
+        return
+    # Neither oneDNN nor a matmul in a narrower type can add to its result.
+    rows = _rows_in_cache(x.shape[1])
+    x = x.contiguous()
+    for part, columns in zip(total.split(rows), grad.split(rows, 1), strict=True):
+        found = _as_convolution(columns.contiguous(), x) if onednn else columns.T @ x
+        (part.copy_ if overwrite else part.add_)(found)
 
 
 def _as_convolution(grad: Tensor, x: Tensor) -> Tensor:
-    """`grad.T @ x` as the gradient of a 1 x 1 filter, oneDNN's only product that transposes nothing."""
+    """`grad.T @ x` as the gradient of a 1 x 1 filter, oneDNN's only matmul that transposes nothing."""
     shape = grad.shape[1], x.shape[1]
     images = (t[None, None].permute(0, 3, 1, 2) for t in (grad, x))
     return torch.ops.aten.convolution_backward(
