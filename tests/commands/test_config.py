@@ -2,6 +2,8 @@ import dataclasses
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from stretto import evaluate, export, generate, prepare, train
 from stretto.cli.compose import Composer
 from stretto.cli.help import keys
-from stretto.config import Architecture, EvaluateConfig, GenerateConfig, TrainConfig
+from stretto.config import EvaluateConfig, GenerateConfig, TrainConfig
 from stretto.errors import StrettoError
 from stretto.nn import GPTConfig
 
@@ -134,10 +136,22 @@ def test_a_printed_config_loads_again(tmp_path, capsys):
     assert Composer(TrainConfig, "printed", str(tmp_path)).load([]) == configs("model=gptj-6b")[0]
 
 
-def test_every_argument_of_the_model_is_a_key():
-    assert [f.name for f in dataclasses.fields(Architecture)] == [
-        f.name for f in dataclasses.fields(GPTConfig)
-    ]
+def test_every_argument_of_the_model_is_a_nullable_typed_key():
+    stored = dataclasses.asdict(TrainConfig())["model"]
+    arguments = [field.name for field in dataclasses.fields(GPTConfig)]
+    assert list(stored) == ["pretrained", *arguments, "_target_", "args"]
+    assert TrainConfig().model.given() == {}
+    (config,) = configs("model=tiny model.layers=null model.rope_base=5 '+model.rope_scaling={factor:8}'")
+    given = config.model.given()
+    assert "layers" not in given and repr(given["rope_base"]) == "5.0"
+    assert given["rope_scaling"] == {"factor": 8}
+    with pytest.raises(StrettoError, match=r"model.tied \(the head shares.*null is true"):
+        configs("model.tied=perhaps")
+
+
+def test_help_comes_without_torch():
+    code = "import sys; from stretto import train; train.command(['-h']); assert 'torch' not in sys.modules"
+    assert "parallel.zero=auto" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
@@ -145,7 +159,7 @@ def test_help_and_manual_list_every_key(command, capsys):
     command(["--help"])
     page, manual = capsys.readouterr().out, Path("docs/configuration.md").read_text()
     for key in keys(command.schema):
-        assert key.explanation, f"{key.name} has no comment"
+        assert key.explanation, f"{key.name} has no explanation"
         assert (f"\n  {key.name}=" in page) == key.name.startswith(command.shown)
         assert re.search(rf"\b{re.escape(key.name)}=", manual), f"docs/configuration.md lacks {key.name}"
     assert re.search(r"model.pretrained=null +hub id or folder", page)

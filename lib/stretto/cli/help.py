@@ -1,6 +1,5 @@
-"""Lists a command's keys. Each is explained by the comment beside or above its dataclass field."""
+"""Lists a command's keys, each with the explanation that its dataclass field carries."""
 
-import inspect
 import json
 import re
 import textwrap
@@ -11,36 +10,30 @@ from typing import Any, NamedTuple
 
 from stretto.config import TrainConfig
 from stretto.data import Texts
+from stretto.runtime.options import explanation_of
 
-_FIELD = re.compile(
-    r"^(?:    # (?P<above>.*)\n)?    (?P<name>\w+): .*?(?:  # (?P<beside>.*))?$", re.MULTILINE
-)
 _COLUMN, _WIDTH = 36, 110
 
 
-class Key(NamedTuple):
+class CommandKey(NamedTuple):
     name: str
     default: Any
     explanation: str
     is_text: bool = False
 
 
-def keys(schema: Any, prefix: str = "") -> Iterator[Key]:
-    comments = {
-        found["name"]: found["beside"] or found["above"] or ""
-        for base in reversed(schema.__mro__[:-1])
-        for found in _FIELD.finditer(inspect.getsource(base))
-    }
-    defaults = {
-        key.name: key.default_factory() if callable(key.default_factory) else key.default
-        for key in fields(schema)
-    }
-    kinds = {key.name: key.type for key in fields(schema)}
-    for name, default in sorted(defaults.items(), key=lambda item: is_dataclass(item[1])):
-        if is_dataclass(default):
-            yield from keys(type(default), f"{prefix}{name}.")
-        else:
-            yield Key(prefix + name, default, comments[name], kinds[name] in (str, str | None, Texts))
+def keys(schema: Any, prefix: str = "") -> Iterator[CommandKey]:
+    """A schema's own keys, and then those of its sections."""
+    sections = []
+    for field in fields(schema):
+        if is_dataclass(field.type):
+            sections.append(field)
+            continue
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        is_text = field.type in (str, str | None, Texts)
+        yield CommandKey(prefix + field.name, default, explanation_of(field), is_text)
+    for section in sections:
+        yield from keys(section.type, f"{prefix}{section.name}.")
 
 
 def describe_keys(schema: type, shown: tuple[str, ...]) -> str:
@@ -49,7 +42,7 @@ def describe_keys(schema: type, shown: tuple[str, ...]) -> str:
         files = (resources.files("stretto.configs") / "model").iterdir()
         presets = ", ".join(sorted({file.name.removesuffix(".yaml") for file in files} - {"pretrained"}))
         place = [key.name for key in listed].index("model.pretrained")
-        listed.insert(place, Key("model", "tiny", f"a preset, which may also set optim.lr: {presets}"))
+        listed.insert(place, CommandKey("model", "tiny", f"a preset, which may also set optim.lr: {presets}"))
     lines, section = ["keys, with their defaults:"], ""
     for name, default, explanation, _ in listed:
         if not name.startswith(shown):

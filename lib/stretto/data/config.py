@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from stretto.errors import StrettoError
+from stretto.runtime.options import option
 
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
 
@@ -13,21 +14,23 @@ Texts = Annotated[Any, "a text or a list of them"]  # OmegaConf has no unions th
 
 @dataclass
 class DataConfig:
-    train: Texts = None  # file, folder, glob, hub data set or a list of them; null: the built-in text
-    valid: Texts = None  # the same for validation; null: none, or the built-in text's held-out part
-    seq_len: int = 128  # tokens in one row of packed documents
-    tokenizer: str | None = None  # hub id or folder; null: the pretrained model's, or else bytes
-    cache_dir: str | None = None  # where tokenised data is kept; null: $STRETTO_CACHE or ~/.cache/stretto
-    text_field: str = "text"  # the field that holds plain text
-    prompt_field: str = "prompt"  # the field that holds a prompt, which is not trained on
-    completion_field: str = "completion"  # the field that holds the prompt's completion
-    messages_field: str = "messages"  # the field that holds a conversation
-    format: str | None = None  # text, jsonl, json, csv, tsv or parquet; null: by each file's name
-    encoding: str = "utf-8"  # of text, JSON and CSV files
-    delimiter: str = ","  # between the cells of a CSV file
-    subset: str | None = None  # which configuration of a hub data set
-    train_split: str = "train"  # which split of a hub data set in data.train
-    valid_split: str = "validation"  # which split of a hub data set in data.valid
+    train: Texts = option(None, "file, folder, glob, hub data set or a list of them; null: the built-in text")
+    valid: Texts = option(None, "the same for validation; null: none, or the built-in text's held-out part")
+    seq_len: int = option(128, "tokens in one row of packed documents")
+    tokenizer: str | None = option(None, "hub id or folder; null: the pretrained model's, or else bytes")
+    cache_dir: str | None = option(
+        None, "where tokenised data is kept; null: $STRETTO_CACHE or ~/.cache/stretto"
+    )
+    text_field: str = option("text", "the field that holds plain text")
+    prompt_field: str = option("prompt", "the field that holds a prompt, which is not trained on")
+    completion_field: str = option("completion", "the field that holds the prompt's completion")
+    messages_field: str = option("messages", "the field that holds a conversation")
+    format: str | None = option(None, "text, jsonl, json, csv, tsv or parquet; null: by each file's name")
+    encoding: str = option("utf-8", "of text, JSON and CSV files")
+    delimiter: str = option(",", "between the cells of a CSV file")
+    subset: str | None = option(None, "which configuration of a hub data set")
+    train_split: str = option("train", "which split of a hub data set in data.train")
+    valid_split: str = option("validation", "which split of a hub data set in data.valid")
 
     def __post_init__(self) -> None:
         if self.seq_len < 2:

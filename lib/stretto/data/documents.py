@@ -26,7 +26,7 @@ CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S(?=\s)", re.DOTA
 LEAD = "a"  # stands before a part that continues a text, as tokenizers treat a text's start specially
 
 
-class Job(NamedTuple):
+class Passage(NamedTuple):
     """Text for the tokenizer, and how its ids join the file."""
 
     text: str
@@ -42,12 +42,12 @@ def write_documents(records: Iterable[Record], tokenizer: Tokenizer, folder: Pat
     digests = hashlib.sha256(), hashlib.sha256()
     position = start = 0
     with (folder / "tokens.bin").open("wb") as token_file, (folder / "documents.bin").open("wb") as index:
-        for jobs, arrays in _encoded(_batches(_jobs(records, tokenizer, counts)), tokenizer):
+        for passages, arrays in _encoded(_batches(_passages(records, tokenizer, counts)), tokenizer):
             documents = []
-            for job, array in zip(jobs, arrays, strict=True):
+            for passage, array in zip(passages, arrays, strict=True):
                 position += len(array)
-                if job.end or job.spans:
-                    documents.append((start, position, job.spans is not None))
+                if passage.end or passage.spans:
+                    documents.append((start, position, passage.spans is not None))
                     start = position
             contents = np.concatenate(arrays).tobytes(), np.array(documents, DOCUMENT).tobytes()
             for file, digest, content in zip((token_file, index), digests, contents, strict=True):
@@ -61,23 +61,23 @@ def write_documents(records: Iterable[Record], tokenizer: Tokenizer, folder: Pat
     return {**counts, "sha256": [digest.hexdigest() for digest in digests]}
 
 
-def _jobs(records: Iterable[Record], tokenizer: Tokenizer, counts: Counter[str]) -> Iterator[Job]:
+def _passages(records: Iterable[Record], tokenizer: Tokenizer, counts: Counter[str]) -> Iterator[Passage]:
     for record in records:
         used = False
-        for job in _record_jobs(record, tokenizer):
+        for passage in _record_passages(record, tokenizer):
             used = True
-            yield job
+            yield passage
         counts["records"] += 1
         counts["unused"] += not used
 
 
-def _record_jobs(record: Record, tokenizer: Tokenizer) -> Iterable[Job]:
+def _record_passages(record: Record, tokenizer: Tokenizer) -> Iterable[Passage]:
     if isinstance(record, Text):
-        return _text_jobs(record.parts)
+        return _text_passages(record.parts)
     if isinstance(record, Completion):
         text = record.prompt + record.completion
-        return [Job(text, True, True, [(len(record.prompt), len(text))])] if text.strip() else []
-    return [Job(marked.text, False, False, marked.spans) for marked in _render(record, tokenizer)]
+        return [Passage(text, True, True, [(len(record.prompt), len(text))])] if text.strip() else []
+    return [Passage(marked.text, False, False, marked.spans) for marked in _render(record, tokenizer)]
 
 
 def _render(chat: Chat, tokenizer: Tokenizer) -> list[Marked]:
@@ -89,12 +89,12 @@ def _render(chat: Chat, tokenizer: Tokenizer) -> list[Marked]:
     return tokenizer.template.documents(chat)
 
 
-def _text_jobs(parts: Iterable[str]) -> Iterator[Job]:
+def _text_passages(parts: Iterable[str]) -> Iterator[Passage]:
     """Cuts a text where that does not change its tokens, so that threads can share it."""
 
-    def job(text: str, last: bool) -> Job:
+    def passage(text: str, last: bool) -> Passage:
         lead = not first and text[0].isspace()
-        return Job(LEAD * lead + text, first, last, lead=lead)
+        return Passage(LEAD * lead + text, first, last, lead=lead)
 
     first, rest = True, ""
     for part in parts:
@@ -102,18 +102,18 @@ def _text_jobs(parts: Iterable[str]) -> Iterator[Job]:
         while len(text) - at > PART:
             found = (cut.match(text, at, at + PART) for cut in CUTS)
             stop = next((match.end() for match in found if match), at + PART)
-            yield job(text[at:stop], last=False)
+            yield passage(text[at:stop], last=False)
             first, at = False, stop
         rest = text[at:]
     if rest.strip() or not first:
-        yield job(rest, last=True)
+        yield passage(rest, last=True)
 
 
-def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
     batch, size = [], 0
-    for job in jobs:
-        batch.append(job)
-        size += len(job.text) + 32  # tiny records cost more memory than their characters
+    for passage in passages:
+        batch.append(passage)
+        size += len(passage.text) + 32  # tiny records cost more memory than their characters
         if size >= BATCH:
             yield batch
             batch, size = [], 0
@@ -122,34 +122,40 @@ def _batches(jobs: Iterable[Job]) -> Iterator[list[Job]]:
 
 
 def _encoded(
-    batches: Iterable[list[Job]], tokenizer: Tokenizer
-) -> Iterator[tuple[list[Job], list[np.ndarray]]]:
+    batches: Iterable[list[Passage]], tokenizer: Tokenizer
+) -> Iterator[tuple[list[Passage], list[np.ndarray]]]:
     """Keeps two batches in flight, so that the tokenizer's threads work while Python reads and writes."""
     with ThreadPoolExecutor(2) as pool:
         pending = []
-        for jobs in batches:
-            pending.append(pool.submit(_encode, jobs, tokenizer))
+        for passages in batches:
+            pending.append(pool.submit(_encode, passages, tokenizer))
             if len(pending) > 2:
                 yield pending.pop(0).result()
         yield from (future.result() for future in pending)
 
 
-def _encode(jobs: list[Job], tokenizer: Tokenizer) -> tuple[list[Job], list[np.ndarray]]:
-    plain = iter(tokenizer.encode_batch([job.text for job in jobs if job.spans is None]))
-    located = iter(tokenizer.encode_located([job.text for job in jobs if job.spans is not None]))
+def _encode(passages: list[Passage], tokenizer: Tokenizer) -> tuple[list[Passage], list[np.ndarray]]:
+    plain = iter(tokenizer.encode_batch([passage.text for passage in passages if passage.spans is None]))
+    located = iter(
+        tokenizer.encode_located([passage.text for passage in passages if passage.spans is not None])
+    )
     lead = len(tokenizer.encode(LEAD))
     arrays = []
-    for job in jobs:
-        ids = next(plain)[lead * job.lead :] if job.spans is None else _mask(*next(located), job.spans)
-        before = len(tokenizer.start_ids) * job.start
-        array = np.empty(before + len(ids) + job.end, TOKEN)
+    for passage in passages:
+        ids = (
+            next(plain)[lead * passage.lead :]
+            if passage.spans is None
+            else _mask(*next(located), passage.spans)
+        )
+        before = len(tokenizer.start_ids) * passage.start
+        array = np.empty(before + len(ids) + passage.end, TOKEN)
         array[before : before + len(ids)] = ids
         if before:
-            array[:before] = [token | MASKED * (job.spans is not None) for token in tokenizer.start_ids]
-        if job.end:
+            array[:before] = [token | MASKED * (passage.spans is not None) for token in tokenizer.start_ids]
+        if passage.end:
             array[-1] = tokenizer.eos_id
         arrays.append(array)
-    return jobs, arrays
+    return passages, arrays
 
 
 def _mask(ids: Ids, places: np.ndarray, spans: list[tuple[int, int]]) -> np.ndarray:

@@ -3,22 +3,25 @@
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from stretto.data import cache
 from stretto.data.documents import MASKED, TOKEN
 from stretto.data.packing import PIECE, ROW
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 IGNORED = -100
 
 
 @dataclass
 class Batch:
-    ids: torch.Tensor  # [rows, seq_len], int64, on the CPU
-    labels: torch.Tensor  # [rows, seq_len], unshifted; IGNORED where a token is not a target
-    offsets: torch.Tensor  # [documents + 1], from 0 to rows * seq_len; a row's filler counts as a document
+    ids: "Tensor"  # [rows, seq_len], int64, on the CPU
+    labels: "Tensor"  # [rows, seq_len], unshifted; IGNORED where a token is not a target
+    offsets: "Tensor"  # [documents + 1], from 0 to rows * seq_len; a row's filler counts as a document
 
 
 class Rows:
@@ -63,6 +66,8 @@ class Rows:
                 offsets.add(at)
         grid = flat.reshape(size, self.seq_len)
         ids, labels = grid & ~MASKED, np.where(grid & MASKED, IGNORED, grid)
+        import torch  # only now: a command's help and config errors come without it
+
         return Batch(torch.from_numpy(ids), torch.from_numpy(labels), torch.tensor(sorted(offsets)))
 
     def summary(self) -> str:

@@ -19,7 +19,7 @@ from stretto.hf.settings import Json
 from stretto.models.config import GPTConfig
 
 Read = Callable[[str], Tensor]
-Layout = dict[str, list[Stored]]
+StoredParts = dict[str, list[Stored]]  # for each logical tensor, the tensors that transformers stores of it
 
 FILE_BYTES = 2 << 30  # one file's tensors are all that an export holds in memory
 _ADAPTED = ("attention.qkv", "attention.out", "feed_forward.up", "feed_forward.down")
@@ -98,7 +98,7 @@ def _adapted(name: str) -> str | None:
 
 
 def _weights(
-    places: Layout, read: Read, lora: tuple[int, float] | None, dtype: torch.dtype
+    places: StoredParts, read: Read, lora: tuple[int, float] | None, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     for name, parts in places.items():
         logical = read(name)
@@ -145,7 +145,12 @@ def _write_weights(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
 
 
 def _write_adapter(
-    folder: Path, places: Layout, read: Read, lora: tuple[int, float], base: str | None, dtype: torch.dtype
+    folder: Path,
+    places: StoredParts,
+    read: Read,
+    lora: tuple[int, float],
+    base: str | None,
+    dtype: torch.dtype,
 ) -> None:
     """Each part of a fused matrix gets a copy of its A and its own rows of B, which is the same update."""
     tensors, targets, transposed = {}, set(), False

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from stretto.comm.mesh import Mesh
-from stretto.config import Precision, TensorParallel, Weights
+from stretto.config import PrecisionConfig, TensorParallelConfig, TrainedModelConfig
 from stretto.data import Tokenizer, load_tokenizer
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained
@@ -26,7 +26,7 @@ class Trained:
     metadata: Path  # where a pretrained model's config files are, if it had any
 
     @classmethod
-    def open(cls, config: Weights, tokenizer: str | None = None) -> "Trained":
+    def open(cls, config: TrainedModelConfig, tokenizer: str | None = None) -> "Trained":
         run_dir, pretrained = config.run_dir, config.model.pretrained
         if run_dir and not pretrained:
             saved, folder = read_weights(run_dir), Path(run_dir)
@@ -40,7 +40,7 @@ class Trained:
         raise StrettoError("Name one model: either run_dir=FOLDER or model.pretrained=ID_OR_FOLDER.")
 
     def load(
-        self, mesh: Mesh, train: Precision, parallel: TensorParallel, compiled: bool = False
+        self, mesh: Mesh, train: PrecisionConfig, parallel: TensorParallelConfig, compiled: bool = False
     ) -> nn.Module:
         """This rank's share of the model, ready for inference."""
         precision = choose_precision(train, mesh.device.type)

@@ -1,10 +1,11 @@
 """The shape of a GPT-style model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from typing import TYPE_CHECKING
 
 from stretto.errors import StrettoError, require_choice
+from stretto.runtime.options import option
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,35 +47,37 @@ class RopeScaling:
 class GPTConfig:
     """Sizes left at None are derived: as many KV heads as heads, hidden / heads, and 4 x hidden."""
 
-    vocab_size: int
-    hidden_size: int
-    layers: int
-    heads: int
-    kv_heads: int | None = None
-    head_size: int | None = None
-    ffn_size: int | None = None
-    max_positions: int = 1024
-    block: str = "sequential"  # "parallel" is GPT-NeoX's block, "parallel_one_norm" GPT-J's
-    norm: str = "layer"
-    norm_eps: float = 1e-5
-    activation: str = "gelu_tanh"
-    gated: bool = False
-    positions: str = "learned"
-    rope_base: float = 10000.0
-    rope_size: int | None = None  # how many of a head's dimensions turn; None is all
-    rope_interleaved: bool = False
-    rope_scaling: RopeScaling | None = None
-    window: int | None = None  # a token sees this many tokens, itself included
-    qk_norm: bool = False
-    qkv_bias: bool = True
-    out_bias: bool = True
-    ffn_bias: bool = True
-    head_bias: bool = False
-    tied: bool = True
-    dropout: float = 0.0
-    attention_dropout: float = 0.0
-    embedding_dropout: float = 0.0
-    init_std: float = 0.02
+    vocab_size: int = option(MISSING, "number of token ids; null is the tokenizer's")
+    hidden_size: int = option(MISSING, "width of the residual stream")
+    layers: int = option(MISSING, "number of blocks")
+    heads: int = option(MISSING, "attention heads; they need not divide by parallel.tp")
+    kv_heads: int | None = option(None, "key and value heads; null is one for each head")
+    head_size: int | None = option(None, "width of a head; null is hidden_size / heads")
+    ffn_size: int | None = option(None, "width of the feed-forward network; null is 4 x hidden_size")
+    max_positions: int = option(1024, "longest sequence, if positions are learned")
+    block: str = option("sequential", "sequential, parallel (GPT-NeoX) or parallel_one_norm (GPT-J)")
+    norm: str = option("layer", "layer or rms")
+    norm_eps: float = option(1e-5, "added to the variance in each norm")
+    activation: str = option("gelu_tanh", "gelu_tanh, gelu, relu or silu")
+    gated: bool = option(False, "a gated feed-forward network: with silu, SwiGLU")
+    positions: str = option("learned", "learned or rope")
+    rope_base: float = option(10000.0, "base of the rotary wavelengths")
+    rope_size: int | None = option(None, "how many of a head's dimensions turn; null is all")
+    rope_interleaved: bool = option(False, "turn neighbours together (GPT-J), and not halves")
+    rope_scaling: RopeScaling | None = option(
+        None, "Llama 3's: a mapping of factor, low_freq_factor, high_freq_factor and original_positions"
+    )
+    window: int | None = option(None, "how many tokens a token sees, itself included; null is all")
+    qk_norm: bool = option(False, "RMSNorm on queries and keys")
+    qkv_bias: bool = option(True, "a bias on queries, keys and values")
+    out_bias: bool = option(True, "a bias on the attention's output")
+    ffn_bias: bool = option(True, "biases in the feed-forward network")
+    head_bias: bool = option(False, "a bias on the logits")
+    tied: bool = option(True, "the head shares the embedding's weights")
+    dropout: float = option(0.0, "dropout on each sublayer's output")
+    attention_dropout: float = option(0.0, "dropout on the attention weights")
+    embedding_dropout: float = option(0.0, "dropout on the embeddings")
+    init_std: float = option(0.02, "standard deviation of the initial weights")
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from stretto.config import Precision, TensorParallel, TrainConfig
+from stretto.config import PrecisionConfig, TensorParallelConfig, TrainConfig
 from stretto.errors import StrettoError
 
 
-def choose_precision(config: Precision, device: str) -> str:
+def choose_precision(config: PrecisionConfig, device: str) -> str:
     if config.precision == "auto":
         return "bf16" if device == "cuda" else "fp32"
     return config.precision
@@ -19,7 +19,7 @@ def weight_dtype(precision: str) -> torch.dtype:
     return torch.float32 if precision == "fp32" else torch.bfloat16
 
 
-def choose_slices(parallel: TensorParallel) -> int:
+def choose_slices(parallel: TensorParallelConfig) -> int:
     """Without a measurement, which only a training run repays."""
     if isinstance(parallel.slices, int):
         return parallel.slices
