@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from stretto.data.config import DataConfig
 from stretto.errors import StrettoError
-from stretto.runtime.files import sync
+from stretto.runtime.files import publish
 
 FORMAT = 1
 REMEMBER_FROM = 2**26  # bytes; smaller files are hashed again on each run, which is quick and cannot go stale
@@ -52,7 +52,7 @@ def ensure(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Path:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{folder}.lock"):
                 if not folder.exists():
-                    _publish(folder, build)
+                    _build_entry(folder, build)
     except OSError as error:
         raise StrettoError(
             f"The data cache {folder.parent} cannot be written: {error}. "
@@ -61,7 +61,7 @@ def ensure(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Path:
     return folder
 
 
-def _publish(folder: Path, build: Callable[[Path], dict[str, Any]]) -> None:
+def _build_entry(folder: Path, build: Callable[[Path], dict[str, Any]]) -> None:
     for abandoned in folder.parent.glob(f"{folder.name}.*.partial"):
         shutil.rmtree(abandoned, ignore_errors=True)
     # The name is unique so that two writers never mix their files, even where locks do not span machines.
@@ -71,8 +71,7 @@ def _publish(folder: Path, build: Callable[[Path], dict[str, Any]]) -> None:
         meta = build(partial)
         sizes = {file.name: file.stat().st_size for file in sorted(partial.iterdir())}
         (partial / "meta.json").write_text(json.dumps({"format": FORMAT, "sizes": sizes, **meta}, indent=2))
-        sync(*partial.iterdir())
-        partial.rename(folder)
+        publish(partial, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

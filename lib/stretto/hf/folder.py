@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stretto.errors import StrettoError
-from stretto.runtime.files import sync
+from stretto.runtime.files import publish
 
 _MANIFEST = ".stretto-export"  # lists an export's own files, which are all that a later one may replace
 
@@ -23,8 +23,7 @@ def publishing(out: Path) -> Iterator[Path]:
             new.mkdir()
             yield new
             (new / _MANIFEST).write_text("\n".join(sorted({_MANIFEST, *_contents(new)})))
-            sync(*new.rglob("*"), new)
-            _move_in(new, out)
+            publish(new, out, make_room=_moved_aside(out, Path(scratch, "old")))
     except OSError as error:
         raise StrettoError(
             f"Cannot write {out}: {error}. Free some space or choose another folder."
@@ -46,14 +45,14 @@ def _require_replaceable(out: Path) -> None:
         )
 
 
-def _move_in(new: Path, out: Path) -> None:
-    """A rename replaces only an empty folder, so an earlier export first moves aside, next to `new`."""
+@contextmanager
+def _moved_aside(out: Path, old: Path) -> Iterator[None]:
+    """A rename replaces only an empty folder, so an earlier export moves to `old`, and back on failure."""
     _require_replaceable(out)  # again, since writing took a while
-    old = new.with_name("old")
     if out.exists():
         out.rename(old)
     try:
-        new.rename(out)
+        yield
     except BaseException:
         if old.exists():
             old.rename(out)

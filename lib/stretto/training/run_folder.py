@@ -18,7 +18,7 @@ from stretto.errors import StrettoError
 from stretto.hf import Pretrained
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.plan import Layout
-from stretto.runtime.files import sync
+from stretto.runtime.files import write_text
 
 TOKENIZER = "tokenizer"
 BASE = "base"  # the pretrained model's config files, which an export starts from
@@ -132,7 +132,4 @@ def store_plan(config: TrainConfig, layout: Layout, slices: int) -> None:
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
-    draft = path.with_suffix(".partial")
-    draft.write_text(json.dumps(content, indent=2) + "\n")
-    sync(draft)
-    draft.replace(path)
+    write_text(path, json.dumps(content, indent=2) + "\n")

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Container
 from pathlib import Path
 
-from stretto.runtime.files import sync
+from stretto.runtime import files
 
 MANIFEST = "manifest.json"
 SUMS = "SHA256SUMS"
@@ -46,10 +46,8 @@ def publish(folder: Path, manifest: str, sums: dict[str, str]) -> None:
     (folder / MANIFEST).write_text(manifest, "utf-8")
     sums = {**sums, MANIFEST: checksum(folder / MANIFEST)}
     (folder / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
-    sync(folder / MANIFEST, folder / SUMS, folder)
     names = (folder.stem if n == 1 else f"{folder.stem}-{n}" for n in itertools.count(1))
-    folder.rename(next(path for path in map(folder.with_name, names) if not path.exists()))
-    sync(folder.parent)
+    files.publish(folder, next(path for path in map(folder.with_name, names) if not path.exists()))
 
 
 def prune(root: Path, keep: int, damaged: Container[Path]) -> None:
