@@ -59,7 +59,7 @@ def _write(family: Family, config: GPTConfig) -> Json:
 
 def _differences(config: GPTConfig, written: GPTConfig) -> list[str]:
     """The fields of `written` that make it compute another function than `config`."""
-    wanted, got = (vars(c) | {"rope_size": c.rope_size or c.head_size} for c in (config, written))
+    wanted, got = (c.to_dict() | {"rope_size": c.rope_size or c.head_size} for c in (config, written))
     both_rope = config.positions == written.positions == "rope"
     names = [name for name in wanted if name not in _TRAINING_ONLY and (both_rope or "rope" not in name)]
     return [f"{name}={got[name]!r} (not {wanted[name]!r})" for name in names if got[name] != wanted[name]]

@@ -1,4 +1,4 @@
-"""The language model with the two methods that connect it to Hugging Face folders."""
+"""The language model with what connects it to Hugging Face: its folders and its Trainer."""
 
 import os
 import warnings
@@ -8,18 +8,25 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from filelock import FileLock
+from torch import Tensor
 
 from stretto.comm import GroupLike
 from stretto.data import Tokenizer
 from stretto.errors import StrettoError
+from stretto.hf.batches import labels_and_offsets
 from stretto.hf.gather import gather_on_first_rank
 from stretto.hf.pretrained import Pretrained
 from stretto.hf.writer import Read, export
+from stretto.models.inputs import Inputs, next_tokens
 from stretto.models.language_model import LanguageModel
 from stretto.nn import materialize
 from stretto.nn.builtin import builtin
 from stretto.nn.linear import ParallelLinear
+from stretto.nn.vocabulary import IGNORED, check_ids
+from stretto.overlap import Packing
+from stretto.overlap.slices import Offsets
 
 
 @builtin
@@ -27,6 +34,91 @@ class GPT(LanguageModel):
     # Where `from_pretrained` found the model: the name that it was given, and the folder with its tokenizer.
     _base: str | None = None
     _metadata: Path | None = None
+
+    # These have the Trainer pass `num_items_in_batch`, and count in it all labels but each row's first.
+    accepts_loss_kwargs = True
+    loss_type = "ForCausalLM"
+
+    def forward(
+        self,
+        ids: Tensor | Inputs | None = None,
+        labels: Tensor | None = None,
+        *,
+        offsets: Offsets = None,
+        reduction: str = "mean",
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        """`ids [batch, seq]` -> logits `[batch, seq, vocab]`, or with `labels` the loss, on every rank.
+
+        The last four arguments are transformers'. Given `input_ids` in place of `ids`, the result is a dict
+        with `loss`, `logits` or both. `num_items_in_batch` is what the summed loss is divided by.
+        """
+        tokens = ids if input_ids is None else input_ids
+        if tokens is None or (ids is not None and input_ids is not None):
+            raise StrettoError("Pass the tokens once, as ids or as input_ids.")
+        if attention_mask is not None or position_ids is not None:
+            if offsets is not None or not isinstance(tokens, Tensor):
+                raise StrettoError(
+                    "Mark documents by offsets, or by attention_mask and position_ids: not both."
+                )
+            labels, offsets = labels_and_offsets(tokens, labels, attention_mask, position_ids)
+        if num_items_in_batch is not None:
+            self._require_fit_for_trainer(labels)
+            reduction = "sum"
+        if input_ids is not None and labels is not None and not (self.training or torch.is_grad_enabled()):
+            outputs = self._loss_and_logits(input_ids, labels, offsets, reduction)  # metrics need both
+        else:
+            result = super().forward(tokens, labels, offsets=offsets, reduction=reduction)
+            outputs = {"logits" if labels is None else "loss": result}
+        if num_items_in_batch is not None:
+            outputs["loss"] = outputs["loss"] / torch.as_tensor(num_items_in_batch).clamp(min=1)
+        return outputs if input_ids is not None else next(iter(outputs.values()))
+
+    def _require_fit_for_trainer(self, labels: Tensor | None) -> None:
+        if self.group.size > 1:
+            raise StrettoError(
+                "transformers' Trainer would treat tensor-parallel ranks as replicas, and average different "
+                "shards. Build the model without a group, or train it with stretto.train."
+            )
+        if labels is None:
+            # The Trainer keeps the labels for its own loss, and would smooth them without shifting them.
+            raise StrettoError(
+                "num_items_in_batch came without labels. Under transformers' Trainer, turn off "
+                "label_smoothing_factor and compute_loss_func, and compute such a loss in your own module."
+            )
+
+    def _loss_and_logits(
+        self, ids: Tensor, labels: Tensor, offsets: Offsets, reduction: str
+    ) -> dict[str, Tensor]:
+        logits = super().forward(ids, offsets=offsets, reduction=reduction)
+        if labels.shape != ids.shape:
+            raise StrettoError(f"labels must be {list(ids.shape)}, like input_ids, not {list(labels.shape)}.")
+        check_ids(labels, self.config.vocab_size, "label", IGNORED)
+        targets = next_tokens(labels, Packing.of(ids.shape[0], ids.shape[1], offsets)).to(logits.device)
+        wide = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
+        total = F.cross_entropy(wide, targets, ignore_index=IGNORED, reduction="sum")
+        count = (targets != IGNORED).sum().clamp(min=1)
+        return {"loss": total / count if reduction == "mean" else total, "logits": logits}
+
+    def state_dict(self, *args: Any, prefix: str = "", keep_vars: bool = False, **options: Any) -> Any:
+        """As in torch, but a tied head's weight is a copy: safetensors refuses tensors that share memory."""
+        state = super().state_dict(*args, prefix=prefix, keep_vars=keep_vars, **options)
+        if self.config.tied and not keep_vars and (head := f"{prefix}head.weight") in state:
+            state[head] = state[head].clone()
+        return state
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        # The head is loaded last, so a stale copy would silently undo an edit of the embedding.
+        head, embedding = (state.get(f"{prefix}{name}.weight") for name in ("head", "embedding"))
+        if self.config.tied and _differ(head, embedding):
+            raise StrettoError(
+                f"The model is tied, but {prefix}head.weight and {prefix}embedding.weight differ in this "
+                "state dict. Make them equal, or build the model with tied=False."
+            )
+        super()._load_from_state_dict(state, prefix, *args)
 
     @classmethod
     def from_pretrained(
@@ -94,3 +186,10 @@ class GPT(LanguageModel):
         if len(settings) > 1:
             raise StrettoError("The layers' LoRA ranks or scales differ. Set them with one call of add_lora.")
         return next(iter(settings), None)
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """Whether two ordinary tensors of one shape hold different values."""
+    if not all(type(x) is Tensor and not x.is_meta for x in (a, b)) or a.shape != b.shape:
+        return False
+    return not (torch.equal(a, b.to(a)) or torch.allclose(a, b.to(a), rtol=0, atol=0, equal_nan=True))

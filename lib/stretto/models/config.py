@@ -1,8 +1,9 @@
 """The shape of a GPT-style model."""
 
+import json
 import math
-from dataclasses import MISSING, dataclass
-from typing import TYPE_CHECKING
+from dataclasses import MISSING, asdict, dataclass
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stretto.errors import StrettoError, require_choice
 from stretto.runtime.options import option
@@ -26,6 +27,21 @@ _SIZES = (
     "ffn_size",
     "max_positions",
 )
+# transformers' Trainer writes these on any model's config. Stretto reads none of them.
+_TRAINER_NOTES = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
+
+Kind = TypeVar("Kind", bound=type)
+
+
+def _accepts_trainer_notes(kind: Kind) -> Kind:
+    """Let a frozen dataclass take those attributes. Its own body may not define `__setattr__`."""
+    frozen: Any = kind.__setattr__
+
+    def set_attribute(self: object, name: str, value: object) -> None:
+        (object.__setattr__ if name in _TRAINER_NOTES else frozen)(self, name, value)
+
+    kind.__setattr__ = set_attribute  # type: ignore[assignment, method-assign]
+    return kind
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,7 @@ class RopeScaling:
         return (1 - kept) * frequencies / self.factor + kept * frequencies
 
 
+@_accepts_trainer_notes
 @dataclass(frozen=True)
 class GPTConfig:
     """Sizes left at None are derived: as many KV heads as heads, hidden / heads, and 4 x hidden."""
@@ -103,3 +120,14 @@ class GPTConfig:
         object.__setattr__(self, "kv_heads", kv_heads)
         object.__setattr__(self, "head_size", head_size)
         object.__setattr__(self, "ffn_size", self.ffn_size or 4 * self.hidden_size)
+
+    # transformers' Trainer and its loggers call these three on any model's config.
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def get_text_config(self) -> Self:
+        return self
