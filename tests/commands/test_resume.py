@@ -131,8 +131,8 @@ def test_validation_data_that_is_also_trained_on_is_pointed_out(job, tmp_path):
 
 def planned(group, fastest, *overrides):
     """Train, with a link on which `fastest` slices win."""
-    plan = probe.Plan({1: 2.0, fastest: 1.0}, compute=1.0, int8=None, tp=2)
-    with mock.patch.object(probe, "measure", return_value=plan):
+    timings = probe.Timings({1: 2.0, fastest: 1.0}, compute=1.0, int8=None, tp=2)
+    with mock.patch.object(probe, "measure", return_value=timings):
         run(group, "train", *overrides, "parallel.tp=2", "parallel.zero=0", "parallel.slices=auto")
 
 

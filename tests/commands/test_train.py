@@ -63,7 +63,7 @@ def test_the_layout_does_not_change_the_result(job, finished, world, overrides):
 def test_sparse_embedding_gradients_change_nothing(job):
     job("dense", "model.tied=false", "train.steps=3")
     output = job("sparse", "model.tied=false", "train.steps=3", "train.sparse_embedding=true", world=4)
-    assert "plain PyTorch" in output
+    assert "ZeRO-0" in output
     assert_same_curves(job.metrics("sparse"), job.metrics("dense"))
 
 
@@ -157,7 +157,8 @@ def test_presets_have_the_published_sizes(preset, parameters, capsys):
     )
     output = capsys.readouterr().out
     assert f"{parameters:,} parameters" in output
-    assert "TP 8 x DP 128, DeepSpeed ZeRO-1" in output and "bf16, compiled" in output
+    assert "TP 8 x DP 128, ZeRO-1 on Stretto's engine" in output
+    assert "bf16" in output and "\non         compilation, " in output
 
 
 def test_a_dry_runs_advice_makes_the_job_fit(tmp_path, capsys):

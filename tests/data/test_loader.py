@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 
@@ -34,7 +35,8 @@ def test_a_step_has_the_same_rows_at_every_layout(tmp_path, global_batch):
             assert sorted(names(batches)) == sorted(names(expected.batches))
             [(size, _)] = {batch.ids.shape for batch in batches}
             assert size <= micro_batch
-            assert {len(share.batches) for share in shares} == {-(-global_batch // (replicas * micro_batch))}
+            count = math.ceil(global_batch / (replicas * micro_batch))
+            assert {len(share.batches) for share in shares} == {count}
             targets = sum(int((batch.labels >= 0).sum()) for batch in batches)
             tokens = sum(int(batch.ids.count_nonzero()) for batch in batches)
             assert {(share.targets, share.tokens) for share in shares} == {(targets, tokens)}

@@ -6,12 +6,15 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from stretto.cli.compose import Composer
-from stretto.comm.mesh import build_mesh
+from stretto.comm.mesh import Mesh
 from stretto.config import TrainConfig
 from stretto.data import Loader
 from stretto.ops.cpu import matmul
-from stretto.planning.estimate import Census, memory
-from stretto.training.trainer import Run
+from stretto.planning.estimate import fits, flops_per_token, memory, remedy
+from stretto.planning.facts import ModelFacts
+from stretto.planning.hardware import Hardware
+from stretto.training.trainer import Trainer
+from tests.planning.test_plan import OWN, built, job, planned
 
 SHAPE = (
     "device=cpu model.hidden_size=64 model.heads=4 model.layers=6 model.vocab_size=2000 train.global_batch=8"
@@ -29,35 +32,72 @@ def set_up(folder, overrides):
     config = Composer(TrainConfig).load(
         f"{SHAPE} {overrides} run_dir={folder} data.cache_dir={folder}".split()
     )
-    run = Run.of(config, build_mesh(config.device, config.parallel.tp, config.parallel.timeout))
-    return run, next(Loader(run.rows, 8, 8, 0).steps()).batches[0]
+    trainer = Trainer.of(config, Mesh(1, "cpu"))
+    return trainer, next(Loader(trainer.rows, 8, 8, 0).steps()).batches[0]
 
 
 @pytest.mark.parametrize("recompute", ["none", "cheap", "full"])
 @pytest.mark.parametrize("model", ["tiny", "gpt2-124m", "gptj-6b model.rope_size=8"])
 def test_the_memory_estimate_is_near_the_allocators_peak(tmp_path, model, recompute):
-    run, batch = set_up(tmp_path, f"model={model} train.recompute={recompute}")
+    trainer, batch = set_up(tmp_path, f"model={model} train.recompute={recompute}")
     with profile(profile_memory=True) as trace:
-        run.build(resumed=False).accumulate([batch], 1.0)
+        trainer.build().accumulate([batch], 1.0)
     trace.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     totals = [event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]"]
-    assert sum(memory(run.census, run.layout, 128).values()) == pytest.approx(max(totals) - totals[0], 0.15)
+    assert sum(memory(trainer.facts, trainer.plan, 128).values()) == pytest.approx(
+        max(totals) - totals[0], 0.15
+    )
 
 
 @pytest.mark.parametrize("overrides", ["model=gpt2-124m", "model.tied=false", "lora.rank=4"])
 def test_flops_are_those_that_torch_counts(tmp_path, overrides):
-    run, batch = set_up(tmp_path, overrides)
-    model = run.blueprint.build(None).to_empty(device="cpu")
+    trainer, batch = set_up(tmp_path, overrides)
+    model = trainer.blueprint.build(None).to_empty(device="cpu")
     with FlopCounterMode(display=False) as counter:
         model(batch.ids).sum().backward()
     counted = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
     # At length 1 attention, which the counter does not see, costs next to nothing.
-    assert run.census.flops_per_token(1) * batch.ids.numel() == pytest.approx(counted, 0.05)
+    assert flops_per_token(trainer.facts, 1) * batch.ids.numel() == pytest.approx(counted, 0.05)
 
 
 def test_a_rank_is_counted_without_a_world(tmp_path):
     blueprint = set_up(tmp_path, "")[0].blueprint
-    whole, halved = Census.of(blueprint, 1), Census.of(blueprint, 2)
+    whole, halved = ModelFacts.of(blueprint, 1).parameters, ModelFacts.of(blueprint, 2).parameters
     norms = 13 * 64
     assert halved.trained == whole.trained == whole.local_trained == 2 * halved.local_trained - norms
+
+
+@pytest.mark.parametrize(
+    ("overrides", "weights", "gradients", "optimizer"),
+    [
+        ("train.precision=fp32 parallel.zero=0", 4, 4, 8),
+        ("train.precision=fp32 parallel.zero=1", 4, 4, 8 / 8),
+        ("train.precision=bf16 parallel.zero=0", 2, 4, 12),
+        ("train.precision=bf16 parallel.zero=1", 2, 4, 12 / 8),
+        ("train.precision=fp32 parallel.zero=2", 4, 4 / 8, 12 / 8),
+        ("train.precision=bf16 parallel.zero=3 parallel.offload=true", 2 / 8, 4 / 8, 0),
+    ],
+)
+def test_the_bytes_for_each_parameter_on_eight_replicas(overrides, weights, gradients, optimizer):
+    facts = job(overrides)[1]
+    needs = memory(facts, planned(overrides), 128)
+    found = [needs[name] / facts.parameters.trained for name in ("weights", "gradients", "optimizer")]
+    assert found == [weights, gradients, optimizer]
+
+
+def test_activations_are_estimated_for_the_rows_that_run():
+    def activations(overrides):
+        return memory(job(overrides)[1], planned(overrides), 128)["activations"]
+
+    assert activations("train.global_batch=80") == activations("train.global_batch=40")
+
+
+@pytest.mark.parametrize("overrides", ["", "model.tied=false train.sparse_embedding=true", f"{OWN}NoOptions"])
+def test_a_remedy_is_a_job_that_is_accepted_and_fits(overrides):
+    overrides = f"model=llama-1b data.seq_len=2048 train.global_batch=80 {overrides}"
+    hardware = Hardware.described(8, 6)
+    advice = remedy(*job(overrides), planned(overrides, hardware))
+    advised = " ".join([overrides, *(f"{key}={value}" for key, value in advice.items())])
+    assert advice and fits(job(advised)[1], planned(advised, hardware), 2048)
+    built(advised)

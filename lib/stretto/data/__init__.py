@@ -1,7 +1,7 @@
 """From data files to micro-batches: read, tokenise once, pack into rows, deal the rows to replicas."""
 
 from stretto.data.config import DataConfig, Texts
-from stretto.data.loader import Batch, Loader, Step, validation_batches
+from stretto.data.loader import Batch, Loader, StepBatches, split_into_micro_batches, validation_batches
 from stretto.data.preparation import prepare
 from stretto.data.rows import Rows
 from stretto.data.tokenizer import Tokenizer, load_tokenizer
@@ -11,10 +11,11 @@ __all__ = [
     "DataConfig",
     "Loader",
     "Rows",
-    "Step",
+    "StepBatches",
     "Texts",
     "Tokenizer",
     "load_tokenizer",
     "prepare",
+    "split_into_micro_batches",
     "validation_batches",
 ]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,7 +14,7 @@ from stretto.errors import StrettoError
 
 
 @dataclass
-class Step:
+class StepBatches:
     batches: list[Batch]  # this replica's; their number and shape are the same on every replica and step
     targets: int  # over all replicas; never 0
     tokens: int  # over all replicas, filler aside
@@ -32,19 +32,19 @@ class Loader:
         self.seed, self.replica, self.replicas = seed, replica, replicas
         self._epoch = lru_cache(1)(self._shuffle)
 
-    def steps(self, first: int = 0) -> Iterator[Step]:
-        """Steps `first`, `first` + 1 and so on, counted from 0. A thread reads one step ahead."""
+    def steps(self, first: int = 0) -> Generator[StepBatches, None, None]:
+        """Steps `first`, `first` + 1 and so on, counted from 0. A thread reads ahead until it is closed."""
         with ThreadPoolExecutor(1) as pool:
             ahead = pool.submit(self._step, first)
             for step in itertools.count(first + 1):
                 ready, ahead = ahead, pool.submit(self._step, step)
                 yield ready.result()
 
-    def _step(self, step: int) -> Step:
+    def _step(self, step: int) -> StepBatches:
         places = (divmod(step * self.global_batch + row, len(self.rows)) for row in range(self.global_batch))
         indices = np.array([self._epoch(epoch)[place] for epoch, place in places])
         batches = _deal(self.rows, indices, self.micro_batch, self.replica, self.replicas)
-        return Step(list(batches), *self.rows.count(indices))
+        return StepBatches(list(batches), *self.rows.count(indices))
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         # NumPy promises a fixed stream only for RandomState, and a resume must outlive an upgrade.
@@ -56,12 +56,20 @@ def validation_batches(rows: Rows, micro_batch: int, replica: int = 0, replicas:
     return _deal(rows, np.arange(len(rows)), micro_batch, replica, replicas)
 
 
-def _deal(rows: Rows, indices: np.ndarray, micro_batch: int, replica: int, replicas: int) -> Iterator[Batch]:
-    """The fewest batches of one shape: replicas' collectives then match, and nothing compiles twice."""
+def split_into_micro_batches(rows: int, micro_batch: int, replicas: int) -> tuple[int, int]:
+    """The size and the count of the micro-batches in which each replica runs its share of `rows`.
+
+    They are the fewest that have one size of at most `micro_batch`. Replicas' collectives then match, and
+    nothing compiles twice. Splitting again with the resulting size as the limit changes nothing.
+    """
     if micro_batch < 1:
         raise StrettoError(f"train.micro_batch={micro_batch} must be at least 1.")
-    most = math.ceil(len(indices) / replicas)
-    count = math.ceil(most / micro_batch)
-    size = math.ceil(most / count)
+    share = math.ceil(rows / replicas)
+    count = math.ceil(share / micro_batch)
+    return math.ceil(share / count), count
+
+
+def _deal(rows: Rows, indices: np.ndarray, micro_batch: int, replica: int, replicas: int) -> Iterator[Batch]:
+    size, count = split_into_micro_batches(len(indices), micro_batch, replicas)
     mine = indices[replica::replicas]
     return (rows.batch(mine[batch * size : (batch + 1) * size], size) for batch in range(count))

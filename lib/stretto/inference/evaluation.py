@@ -10,6 +10,7 @@ from stretto.config import EvaluateConfig
 from stretto.data import Batch, prepare
 from stretto.errors import StrettoError
 from stretto.inference.trained import Trained
+from stretto.nn.builtin import is_builtin
 from stretto.runtime.progress import announce
 from stretto.training.validation import mean_loss, scoring
 
@@ -28,11 +29,8 @@ def evaluate(config: EvaluateConfig) -> float:
         ids, labels = batch.ids.to(mesh.device), batch.labels.to(mesh.device)
         return model(ids, labels, offsets=batch.offsets, reduction="sum")
 
-    with (
-        nullcontext(of_own_class)
-        if trained.blueprint.target
-        else scoring(model, config.train.graphs) as score
-    ):
+    scorer = scoring(model, config.train.graphs) if is_builtin(model) else nullcontext(of_own_class)
+    with scorer as score:
         loss = mean_loss(score, rows, config.train.micro_batch, mesh)
     perplexity = torch.tensor(loss, dtype=torch.float64).exp()  # math.exp would raise where this gives inf
     announce(f"{rows.summary()}\nloss {loss:.6f}, perplexity {perplexity:.3f}")

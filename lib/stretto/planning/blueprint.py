@@ -5,6 +5,7 @@ import pkgutil
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
@@ -17,6 +18,8 @@ from stretto.models.language_model import LanguageModel
 from stretto.nn import Fill, Shard, add_lora, initializer
 
 FREE_OF_WEIGHTS = {"dropout", "attention_dropout", "embedding_dropout"}
+# The keywords by which a job configures the built-in model. A user's class accepts those that it can use.
+OPTIONS = frozenset({"slices", "wire", "recompute", "compiled", "fp8", "sparse_embedding"})
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,21 @@ class Blueprint:
             add_lora(model, *self.lora)
         return model
 
+    def build_on_meta(self, tp: int, **options: Any) -> nn.Module:
+        """The first of `tp` ranks' share of the model, without memory and without a world."""
+        # A group without a back end has a rank and a size, and cannot talk.
+        group = ProcessGroup(0, tp) if tp > 1 else None  # type: ignore[call-arg]
+        with torch.device("meta"):
+            return self.build(group, **options)
+
+    def accepted_options(self) -> frozenset[str]:
+        """Those of `OPTIONS` that the model's class can be given, and that `args` do not give already."""
+        if not self.target:
+            return OPTIONS
+        parameters = inspect.signature(_import_class(self.target)).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return frozenset(name for name in OPTIONS if takes_any or name in parameters) - set(self.args)
+
     def start(self, model: nn.Module, seed: int) -> Fill:
         """The values that a new run starts from."""
         random = initializer(model, seed)
@@ -118,9 +136,7 @@ def _gpt_config(rope_scaling: dict[str, Any] | None = None, **others: Any) -> GP
     return GPTConfig(rope_scaling=RopeScaling(**rope_scaling) if rope_scaling else None, **others)
 
 
-def _build_own(
-    target: str, shape: GPTConfig, group: ProcessGroup | None, options: dict[str, Any], args: dict[str, Any]
-) -> nn.Module:
+def _import_class(target: str) -> type[nn.Module]:
     try:
         kind = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
@@ -130,12 +146,22 @@ def _build_own(
         ) from None
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise StrettoError(f"model._target_={target} is not a subclass of torch.nn.Module. Name one that is.")
-    # Only options that differ from the layers' defaults are passed, so a class names just those it needs.
+    return kind
+
+
+def _build_own(
+    target: str, shape: GPTConfig, group: ProcessGroup | None, options: dict[str, Any], args: dict[str, Any]
+) -> nn.Module:
+    kind = _import_class(target)
+    signature = inspect.signature(kind)
+    # A class gets the options that it names. Any other is passed only if it differs from the layers'
+    # default, so a class needs to name just those that its jobs use.
+    named = signature.parameters.keys() - args.keys()
     defaults = {name: each.default for name, each in inspect.signature(LanguageModel).parameters.items()}
     defaults["slices"] = 1 if group is None else 2
-    asked = {name: value for name, value in options.items() if value != defaults[name]}
+    asked = {name: value for name, value in options.items() if name in named or value != defaults[name]}
     try:
-        call = inspect.signature(kind).bind(shape, group=group, **asked, **args)
+        call = signature.bind(shape, group=group, **asked, **args)
     except TypeError as error:
         raise StrettoError(
             f"{target} cannot be built ({error}). It is called with a GPTConfig and with the keywords "

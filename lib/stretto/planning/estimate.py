@@ -1,117 +1,118 @@
 """What a job will cost in arithmetic and in memory, worked out without running it."""
 
 import itertools
-import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
-import torch
-import torch.distributed as dist
-
+from stretto.config import TrainConfig
+from stretto.errors import StrettoError
 from stretto.models.config import GPTConfig
-from stretto.nn import shards
 from stretto.nn.linear import deal_heads
-from stretto.ops.cross_entropy import CUDA_ALIGNMENT, chunk_rows
-from stretto.planning.blueprint import Blueprint
-from stretto.planning.plan import Layout
+from stretto.ops.cross_entropy import chunk_rows
+from stretto.planning.facts import ModelFacts
+from stretto.planning.plan import Plan, make_plan
 
 USABLE = 0.9  # of a device's memory; the rest goes to the driver, NCCL and fragmentation
 RANKS_IN_A_NODE = 8  # no advice takes tensor parallelism further
 
 
-@dataclass(frozen=True)
-class Census:
-    """Parameter counts: of the whole model, and of its first tensor-parallel rank, which holds the most."""
-
-    blueprint: Blueprint
-    trained: int
-    frozen: int
-    local_trained: int
-    local_frozen: int
-
-    @classmethod
-    def of(cls, blueprint: Blueprint, tp: int) -> "Census":
-        with torch.device("meta"):  # a group without a back end has a rank and a size, and cannot talk
-            parts = shards(blueprint.build(dist.ProcessGroup(0, tp) if tp > 1 else None))  # type: ignore[call-arg]
-        kinds = [[part for part in parts if part.parameter.requires_grad == grad] for grad in (True, False)]
-        whole = [sum({part.name: math.prod(part.shape) for part in kind}.values()) for kind in kinds]
-        local = [sum(part.parameter.numel() for part in kind) for kind in kinds]
-        return cls(blueprint, *whole, *local)
-
-    def flops_per_token(self, seq_len: int) -> float:
-        """Of a step without recomputation, if every row is one document and every token a target."""
-        shape = self.blueprint.architecture
-        assert shape.head_size
-        rows = (not shape.tied) * shape.vocab_size + (shape.positions == "learned") * shape.max_positions
-        looked_up = rows * shape.hidden_size * (4 if self.frozen else 6)
-        reach = min(seq_len, shape.window or seq_len)
-        keys = reach * (1 - reach / (2 * seq_len))  # that a query sees on average
-        attention = 12 * shape.layers * shape.heads * shape.head_size * keys
-        return 6 * self.trained + 4 * self.frozen - looked_up + attention
+def flops_per_token(model: ModelFacts, seq_len: int) -> float:
+    """The cost of a step without recomputation, if every row is one document and every token a target."""
+    shape, counts = model.blueprint.architecture, model.parameters
+    assert shape.head_size
+    rows = (not shape.tied) * shape.vocab_size + (shape.positions == "learned") * shape.max_positions
+    looked_up = rows * shape.hidden_size * (4 if counts.frozen else 6)
+    reach = min(seq_len, shape.window or seq_len)
+    keys = reach * (1 - reach / (2 * seq_len))  # that a query sees on average
+    attention = 12 * shape.layers * shape.heads * shape.head_size * keys
+    return 6 * counts.trained + 4 * counts.frozen - looked_up + attention
 
 
-def memory(census: Census, layout: Layout, seq_len: int) -> dict[str, float]:
+def memory(model: ModelFacts, plan: Plan, seq_len: int) -> dict[str, float]:
     """Bytes on the fullest rank's device at the peak of a step, by what they hold."""
-    size, trained = layout.dtype.itemsize, census.local_trained
+    size, trained = plan.dtype.itemsize, model.parameters.local_trained
 
     def share(stage: int) -> float:
-        return 1 / layout.replicas if layout.zero >= stage else 1
+        """The part that one replica holds of the state that ZeRO divides from `stage` on."""
+        return 1 / plan.replicas if plan.zero >= stage else 1
 
-    masters = 0 if size == 4 and not layout.zero else 4
+    # In Stretto's engine fp32 weights are their own masters. DeepSpeed always keeps a copy.
+    masters = 0 if size == 4 and not plan.deepspeed else 4
     return {
-        "weights": size * (trained + census.local_frozen) * share(3),
+        "weights": size * (trained + model.parameters.local_frozen) * share(3),
         "gradients": 4 * trained * share(2),
-        "optimizer": 0 if layout.offload else (8 + masters) * trained * share(1),
-        "activations": size * _activations(census, layout, layout.micro_batch * seq_len),
+        "optimizer": 0 if plan.offload else (8 + masters) * trained * share(1),
+        "activations": size * _activations(model, plan, plan.micro_batch * seq_len),
     }
 
 
-def _activations(census: Census, layout: Layout, tokens: int) -> float:
+def fits(model: ModelFacts, plan: Plan, seq_len: int) -> bool:
+    return sum(memory(model, plan, seq_len).values()) <= USABLE * plan.hardware.memory
+
+
+def _activations(model: ModelFacts, plan: Plan, tokens: int) -> float:
     """Values that the forward pass keeps, and the most that the head or one block's backward adds to them."""
-    shape = census.blueprint.architecture
-    kept = shape.layers * _block(shape, layout, layout.recompute) + 3 * shape.hidden_size
-    words = shape.vocab_size / layout.tp
-    cuda = layout.device == "cuda"
-    logits = min(tokens, chunk_rows(cuda, shape.vocab_size if layout.tp == 1 else None)) * words
-    # The plain engine's head adds its gradient straight to the sums, unless a GPU has to pad its words.
-    direct = not layout.zero and not (cuda and shape.vocab_size % CUDA_ALIGNMENT)
-    head_gradient = 0 if census.frozen or direct else 2 * words * shape.hidden_size
-    in_backward = tokens * _block(shape, layout, "none") * (0.5 if layout.recompute == "none" else 0.75)
+    shape = model.blueprint.architecture
+    kept = shape.layers * _block(shape, plan, plan.recompute) + 3 * shape.hidden_size
+    local_vocabulary = shape.vocab_size / plan.tp
+    cuda = plan.hardware.device == "cuda"
+    logits = min(tokens, chunk_rows(cuda, shape.vocab_size if plan.tp == 1 else None)) * local_vocabulary
+    # A head that cannot add its gradient straight to the sums makes it as a tensor of its own.
+    needs_no_tensor = model.parameters.frozen or plan.matmul_accumulation
+    head_gradient = 0 if needs_no_tensor else 2 * local_vocabulary * shape.hidden_size
+    in_backward = tokens * _block(shape, plan, "none") * (0.5 if plan.recompute == "none" else 0.75)
     return tokens * kept + head_gradient + max(logits, in_backward)
 
 
-def _block(shape: GPTConfig, layout: Layout, recompute: str) -> float:
+def _block(shape: GPTConfig, plan: Plan, recompute: str) -> float:
     """The values that one block keeps for each token."""
     assert shape.kv_heads and shape.head_size and shape.ffn_size
-    q, kv = (len(heads) * shape.head_size for heads in deal_heads(shape.heads, shape.kv_heads, layout.tp)[0])
-    hidden, inner = shape.hidden_size, shape.ffn_size / layout.tp
+    q, kv = (len(heads) * shape.head_size for heads in deal_heads(shape.heads, shape.kv_heads, plan.tp)[0])
+    hidden, inner = shape.hidden_size, shape.ffn_size / plan.tp
     steps = 2 if shape.block == "sequential" else 1
-    inputs = steps * hidden * (1 if layout.tp == 1 else 1 + 1 / layout.tp)  # and the stream's shard
-    products = 2 * q + 2 * kv + (1 + shape.gated) * inner
+    inputs = steps * hidden * (1 if plan.tp == 1 else 1 + 1 / plan.tp)  # and the stream's shard
+    matmul_results = 2 * q + 2 * kv + (1 + shape.gated) * inner
     if recompute == "full":
         return inputs
     if recompute == "cheap":
-        return inputs + products + (0 if layout.compiled else 2 * hidden)
-    normed = steps * hidden if layout.tp == 1 else 0
+        return inputs + matmul_results + (0 if plan.compilation else 2 * hidden)
+    normed = steps * hidden if plan.tp == 1 else 0
     unnormed = shape.qk_norm * (q + kv)
-    unfused = 0 if layout.compiled else shape.gated * inner  # the gate's activation, as a tensor of its own
-    return inputs + normed + products + inner + unnormed + unfused
+    unfused = 0 if plan.compilation else shape.gated * inner  # the gate's activation, as a tensor of its own
+    return inputs + normed + matmul_results + inner + unnormed + unfused
 
 
-def remedy(census: Census, layout: Layout, seq_len: int, capacity: float) -> Layout | None:
-    """The layout itself if it fits, or else the nearest on the same ranks that does, if there is one."""
-    ranks = layout.tp * layout.replicas
-    censuses = {layout.tp: census}
-    # Later choices cost less speed, so they vary first.
-    for offload, recompute, zero, tp, micro_batch in itertools.product(
-        [layout.offload, True],
-        [layout.recompute, "full"],
-        range(layout.zero, 4),
-        [tp for tp in range(layout.tp, max(layout.tp, RANKS_IN_A_NODE) + 1) if ranks % tp == 0],
-        [layout.micro_batch >> halvings for halvings in range(layout.micro_batch.bit_length())],
-    ):
-        other = replace(layout, tp=tp, replicas=ranks // tp, zero=max(zero, offload), offload=offload)
-        other = replace(other, micro_batch=micro_batch, recompute=recompute)
-        censuses[tp] = censuses.get(tp) or Census.of(census.blueprint, tp)
-        if sum(memory(censuses[tp], other, seq_len).values()) <= USABLE * capacity:
-            return other
+def remedy(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[str, Any] | None:
+    """The overrides of the nearest job that fits the same hardware, if there is one."""
+    hardware, most = plan.hardware, config.train.micro_batch
+    # Later choices cost less speed, so they vary first. Each list starts with the job's present value.
+    choices: dict[str, list[Any]] = {
+        "parallel.offload": [plan.offload, True],
+        "train.recompute": [plan.recompute, "full"] if "recompute" in model.options else [plan.recompute],
+        "parallel.zero": list(range(plan.zero, 4)),
+        "parallel.tp": [
+            tp for tp in range(plan.tp, max(plan.tp, RANKS_IN_A_NODE) + 1) if hardware.ranks % tp == 0
+        ],
+        "train.micro_batch": [most >> halvings for halvings in range(most.bit_length())],
+    }
+    models = {plan.tp: model}
+    for values in itertools.product(*choices.values()):
+        overrides = {key: new for key, new in zip(choices, values, strict=True) if new != choices[key][0]}
+        other = _overridden(config, overrides)
+        tp = other.parallel.tp
+        try:
+            if tp not in models:
+                models[tp] = ModelFacts.of(model.blueprint, tp)
+            other_plan = make_plan(other, models[tp], hardware)
+        except StrettoError:
+            continue  # a job that would be refused is no remedy
+        if fits(models[tp], other_plan, config.data.seq_len):
+            return dict(sorted(overrides.items()))
     return None
+
+
+def _overridden(config: TrainConfig, overrides: dict[str, Any]) -> TrainConfig:
+    for key, value in overrides.items():
+        section, name = key.split(".")
+        config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
+    return config

@@ -14,7 +14,7 @@ from stretto.models.language_model import build_block
 from stretto.nn import Packing, ParallelContextDecoder, add_lora
 from stretto.overlap.schedule import Schedule
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.plan import Layout
+from stretto.planning.plan import Plan
 from stretto.runtime.capture import Recorder, everywhere
 
 BLOCKS = 4
@@ -25,7 +25,7 @@ SECONDS, ROUNDS = 1.5, (3, 9)  # timing goes on for this long, within these coun
 
 
 @dataclass(frozen=True)
-class Plan:
+class Timings:
     """Seconds for a forward and backward pass of the sample blocks."""
 
     by_slices: dict[int, float]
@@ -57,33 +57,33 @@ def fewest_good(seconds: dict[int, float]) -> int:
     return min(count for count, time in seconds.items() if time <= MARGIN * min(seconds.values()))
 
 
-def measure(blueprint: Blueprint, layout: Layout, seq_len: int, mesh: Mesh, graphs: bool) -> Plan:
-    """Every rank calls it, and all get the same plan."""
-    probe, rows = _Probe(blueprint, layout, seq_len, mesh, graphs), layout.micro_batch
+def measure(blueprint: Blueprint, plan: Plan, seq_len: int, mesh: Mesh) -> Timings:
+    """Every rank calls it, and all get the same timings."""
+    probe, rows = _Probe(blueprint, plan, seq_len, mesh), plan.micro_batch
     # Rows that do not divide evenly leave one slice waiting for another.
     counts = [n for n in CANDIDATES if n <= 2 or rows % n == 0 or n % rows == 0]
-    trials = {count: probe.passes(count, layout.wire) for count in counts}
+    trials = {count: probe.passes(count, plan.wire) for count in counts}
     *times, compute = _time([*trials.values(), probe.compute_alone()], mesh)
     by_slices = dict(zip(counts, times, strict=True))
-    int8 = _time([probe.passes(fewest_good(by_slices), "int8")], mesh)[0] if layout.wire == "exact" else None
+    int8 = _time([probe.passes(fewest_good(by_slices), "int8")], mesh)[0] if plan.wire == "exact" else None
     if mesh.device.type == "cuda":  # the run's peak is reported, and decides whether graphs have room
         torch.cuda.reset_peak_memory_stats()
-    return Plan(by_slices, compute, int8, layout.tp)
+    return Timings(by_slices, compute, int8, plan.tp)
 
 
 class _Probe:
     """Sample blocks. They are not compiled, which would cost a compilation for each candidate."""
 
-    def __init__(self, blueprint: Blueprint, layout: Layout, seq_len: int, mesh: Mesh, graphs: bool) -> None:
+    def __init__(self, blueprint: Blueprint, plan: Plan, seq_len: int, mesh: Mesh) -> None:
         shape = replace(blueprint.architecture, layers=min(BLOCKS, blueprint.architecture.layers))
-        factory: dict[str, Any] = {"device": mesh.device, "dtype": layout.dtype}
+        factory: dict[str, Any] = {"device": mesh.device, "dtype": plan.dtype}
         blocks = [build_block(shape, mesh.tp_group, **factory) for _ in range(shape.layers)]
-        self.decoder = ParallelContextDecoder(blocks, recompute=layout.recompute)
+        self.decoder = ParallelContextDecoder(blocks, recompute=plan.recompute)
         if blueprint.lora:
             add_lora(self.decoder, *blueprint.lora)
-        self.packing = Packing.of(layout.micro_batch, seq_len)
-        self.x = torch.randn(layout.micro_batch * seq_len, shape.hidden_size, **factory)
-        self.mesh, self.recorder = mesh, Recorder() if graphs else None
+        self.packing = Packing.of(plan.micro_batch, seq_len)
+        self.x = torch.randn(plan.micro_batch * seq_len, shape.hidden_size, **factory)
+        self.mesh, self.recorder = mesh, Recorder() if plan.graphs else None
 
     def passes(self, count: int, wire: str) -> Callable[[], Tensor]:
         self.decoder.slices = count

@@ -6,39 +6,40 @@ from stretto.config import TrainConfig
 from stretto.data import load_tokenizer
 from stretto.errors import StrettoError
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.estimate import Census, memory, remedy
-from stretto.planning.plan import Layout, choose_slices
+from stretto.planning.estimate import fits, memory, remedy
+from stretto.planning.facts import ModelFacts
+from stretto.planning.hardware import GIB, Hardware
+from stretto.planning.plan import Plan, count_replicas, make_plan, model_options
 from stretto.runtime.launch import choose_device
-from stretto.runtime.meter import device_memory
 from stretto.runtime.progress import announce
 
-GIB = 2**30
-ADVISED = ("parallel.tp", "parallel.zero", "parallel.offload", "train.micro_batch", "train.recompute")
+INDENT = 11  # columns for the headings
+WIDTH = 100  # columns after which a list of fast paths goes on in the next line
 
 
-def summary(
-    config: TrainConfig, layout: Layout, census: Census, slices: int, capacity: float, data: dict[str, str]
-) -> str:
-    """`capacity` is a rank's memory in bytes, and `data` holds further lines by their headings."""
+def summary(config: TrainConfig, model: ModelFacts, plan: Plan, details: dict[str, str]) -> str:
+    """`details` holds further lines by their headings."""
     train, seq_len = config.train, config.data.seq_len
-    engine = f"DeepSpeed ZeRO-{layout.zero}" if layout.zero else "plain PyTorch"
-    needs = memory(census, layout, seq_len)
+    needs = memory(model, plan, seq_len)
+    slices = f"{plan.slices} (a real run measures the best count)" if plan.needs_probe else plan.slices
     lines = {
-        "model": _model(census),
-        **data,
-        "layout": f"{layout.device}, TP {layout.tp} x DP {layout.replicas}, {engine}"
-        + layout.offload * " with offload",
-        "plan": f"slices {slices}, wire {layout.wire}, {layout.precision}, "
-        f"{'compiled' if layout.compiled else 'eager'}, recompute {layout.recompute}",
+        "model": _model(model),
+        **details,
+        "layout": f"{plan.hardware.device}, TP {plan.tp} x DP {plan.replicas}, {_engine(plan)}",
+        "plan": f"slices {slices}, wire {plan.wire}, {plan.precision}, recompute {plan.recompute}",
+        "on": _paths_on(plan),
+        "off": _paths_off(plan),
         "steps": f"{train.steps:,} of {train.global_batch} x {seq_len:,} tokens, "
-        f"at most {layout.micro_batch} rows a pass, peak rate {config.optim.lr:g}",
-        "memory": f"about {_size(sum(needs.values()))} of {_size(capacity)} a rank: "
+        f"{_micro_batches(plan)}, peak rate {config.optim.lr:g}",
+        "memory": f"about {_size(sum(needs.values()))} of {_size(plan.hardware.memory)} a rank: "
         + ", ".join(f"{name} {_size(size)}" for name, size in needs.items()),
-        "fits": _verdict(layout, remedy(census, layout, seq_len, capacity)),
+        "fits": _verdict(config, model, plan),
         "run_dir": config.run_dir,
     }
     return "\n".join(
-        heading.ljust(11) + text.replace("\n", "\n" + 11 * " ") for heading, text in lines.items()
+        heading.ljust(INDENT) + text.replace("\n", "\n" + INDENT * " ")
+        for heading, text in lines.items()
+        if text
     )
 
 
@@ -46,37 +47,73 @@ def _size(count: float) -> str:
     return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"
 
 
-def _model(census: Census) -> str:
-    blueprint, shape = census.blueprint, census.blueprint.architecture
+def _model(model: ModelFacts) -> str:
+    blueprint, shape, counts = model.blueprint, model.blueprint.architecture, model.parameters
     name = blueprint.target or blueprint.pretrained or "new"
-    trained = f", {census.trained:,} trained" if census.frozen else ""
+    trained = f", {counts.trained:,} trained" if counts.frozen else ""
     return (
-        f"{name}, {census.trained + census.frozen:,} parameters{trained}, "
+        f"{name}, {counts.trained + counts.frozen:,} parameters{trained}, "
         f"{shape.layers} layers of width {shape.hidden_size}"
     )
 
 
-def _verdict(layout: Layout, fitting: Layout | None) -> str:
-    if fitting == layout:
+def _engine(plan: Plan) -> str:
+    engine = "DeepSpeed" if plan.deepspeed else "Stretto's engine"
+    offload = " with offload" if plan.offload else ""
+    return f"ZeRO-{plan.zero}{offload} on {engine}"
+
+
+def _micro_batches(plan: Plan) -> str:
+    batches = "micro-batch" if plan.micro_batches == 1 else "micro-batches"
+    rows = "row" if plan.micro_batch == 1 else "rows"
+    return f"{plan.micro_batches} {batches} of {plan.micro_batch} {rows} a replica"
+
+
+def _paths_on(plan: Plan) -> str:
+    lines: list[str] = []
+    for name in (path.name for path in plan.fast_paths if path):
+        if lines and INDENT + len(f"{lines[-1]}, {name},") <= WIDTH:
+            lines[-1] += f", {name}"
+        else:
+            lines.append(name)
+    return ",\n".join(lines)
+
+
+def _paths_off(plan: Plan) -> str:
+    """One line for each reason."""
+    names: dict[str, list[str]] = {}
+    for path in plan.fast_paths:
+        if path.off_because:
+            names.setdefault(path.off_because, []).append(path.name)
+    return "\n".join(f"{', '.join(names[reason])}: {reason}" for reason in names)
+
+
+def _verdict(config: TrainConfig, model: ModelFacts, plan: Plan) -> str:
+    if fits(model, plan, config.data.seq_len):
         return "yes"
-    if fitting is None:
+    overrides = remedy(config, model, plan)
+    if overrides is None:
         return "no: use more ranks, a lower data.seq_len, or lora.rank"
-    values = {key: [getattr(each, key.partition(".")[2]) for each in (layout, fitting)] for key in ADVISED}
-    return "no, but with " + " ".join(
-        f"{key}={new}".lower() for key, (old, new) in values.items() if new != old
-    )
+    return "no, but with " + " ".join(f"{key}={value}".lower() for key, value in overrides.items())
 
 
 def dry_run(config: TrainConfig) -> None:
     """Print the summary of the job on the `cluster`. It reads no data or weights, and writes nothing."""
+    hardware, tp = _hardware(config), config.parallel.tp
+    count_replicas(hardware.ranks, tp)  # a wrong tp is named before a model is cut by it
+    blueprint = Blueprint.of(config, load_tokenizer(config.tokenizer))
+    model = ModelFacts.of(blueprint, tp)
+    plan = make_plan(config, model, hardware)
+    # The model refuses here what it would refuse in a real run.
+    blueprint.build_on_meta(tp, **model_options(config, model, plan))
+    announce(summary(config, model, plan, {}))
+
+
+def _hardware(config: TrainConfig) -> Hardware:
     cluster = config.cluster
-    if cluster.gpu_gib is None:
-        if config.device == "cuda" and choose_device("auto").type != "cuda":
-            raise StrettoError("There is no GPU here to plan for. Give its memory, as in cluster.gpu_gib=80.")
-        device = choose_device(config.device)
-        kind, capacity = device.type, float(device_memory(device))
-    else:
-        kind, capacity = "cuda", cluster.gpu_gib * GIB
-    layout = Layout.of(config, kind, cluster.ranks or int(os.environ.get("WORLD_SIZE", config.parallel.tp)))
-    census = Census.of(Blueprint.of(config, load_tokenizer(config.tokenizer)), layout.tp)
-    announce(summary(config, layout, census, choose_slices(config.parallel), capacity, {}))
+    ranks = cluster.ranks or int(os.environ.get("WORLD_SIZE", config.parallel.tp))
+    if cluster.gpu_gib is not None:
+        return Hardware.described(ranks, cluster.gpu_gib)
+    if config.device == "cuda" and choose_device("auto").type != "cuda":
+        raise StrettoError("There is no GPU here to plan for. Give its memory, as in cluster.gpu_gib=80.")
+    return Hardware.of(choose_device(config.device), ranks)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from threading import Event
 
@@ -10,12 +11,13 @@ from torch.profiler import record_function
 
 from stretto.comm.mesh import host_sum
 from stretto.config import TrainConfig
-from stretto.data import Loader, Rows, Step
+from stretto.data import Loader, Rows, StepBatches
 from stretto.errors import StrettoError
+from stretto.planning.plan import Plan
 from stretto.planning.rates import matmul_rate
 from stretto.runtime.meter import Moment, Reading, peak_memory
 from stretto.training.engines import Engine
-from stretto.training.metrics import Record
+from stretto.training.metrics import StepMetrics
 from stretto.training.optim import learning_rate
 from stretto.training.validation import mean_loss
 
@@ -46,10 +48,11 @@ class Launched:
 @dataclass
 class Loop:
     config: TrainConfig
+    plan: Plan
     engine: Engine
     valid: Rows | None
     flops_per_token: float
-    log: Callable[[Record], None]
+    log: Callable[[StepMetrics], None]
     save: Callable[[int], None]
     stop_requested: Event
 
@@ -60,18 +63,19 @@ class Loop:
 
     def run(self, loader: Loader, done: int) -> Iterator[int]:
         """Train on from step `done`, yielding each step's number. The last step it yields has been saved."""
-        previous, data = None, loader.steps(done)
-        for number in range(done + 1, self.config.train.steps + 1):
-            start = previous.reading.end if previous else Moment(self.mesh.device)
-            current = self._launch(number, next(data), start)
-            if previous:
-                self.log(self._settle(previous))
-            previous = None if self._pause(current) else current
-            yield number
-            if self.stopping:
-                return
+        previous: Launched | None = None
+        with closing(loader.steps(done)) as data:
+            for number in range(done + 1, self.config.train.steps + 1):
+                start = previous.reading.end if previous else Moment(self.mesh.device)
+                current = self._launch(number, next(data), start)
+                if previous:
+                    self.log(self._settle(previous))
+                previous = None if self._pause(current) else current
+                yield number
+                if self.stopping:
+                    return
 
-    def _launch(self, number: int, step: Step, start: Moment) -> Launched:
+    def _launch(self, number: int, step: StepBatches, start: Moment) -> Launched:
         config, replica = self.config, self.mesh.replica
         seeds = [_dropout_seed(config.train.seed, number, i, replica) for i in range(len(step.batches))]
         with record_function("forward and backward"):
@@ -81,7 +85,7 @@ class Loop:
             norm = self.engine.step(lr)
         return Launched(number, lr, step.tokens, Reading(start, loss, norm))
 
-    def _settle(self, step: Launched) -> Record:
+    def _settle(self, step: Launched) -> StepMetrics:
         """Wait for the step's numbers. The ranks share them, so all reach the same verdict."""
         seconds, share, norm = step.reading.take()
         loss, requests = host_sum(self.mesh, share / self.mesh.tp, self.stop_requested.is_set())
@@ -109,11 +113,11 @@ class Loop:
         valid = self.valid if due(train.validate_every) else None
         if valid is None and not self.stopping and not due(self.config.checkpoint.every):
             return False
-        record = self._settle(step)
+        metrics = self._settle(step)
         if valid is not None and not self.stopping:
-            record["valid_loss"] = mean_loss(self.engine.evaluate, valid, train.micro_batch, self.mesh)
-            _require_finite(step.number, valid_loss=record["valid_loss"])
-        self.log(record)  # before the save, so that a checkpoint's steps are all in the metrics
+            metrics["valid_loss"] = mean_loss(self.engine.evaluate, valid, self.plan.micro_batch, self.mesh)
+            _require_finite(step.number, valid_loss=metrics["valid_loss"])
+        self.log(metrics)  # before the save, so that a checkpoint's steps are all in the metrics
         if self.stopping or due(self.config.checkpoint.every):
             self.save(step.number)
         return True

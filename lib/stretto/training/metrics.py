@@ -1,4 +1,4 @@
-"""Where each step's numbers go. Every sink forgets the steps that a resumed run is about to repeat."""
+"""Where each step's numbers go. Every writer forgets the steps that a resumed run is about to repeat."""
 
 import json
 import re
@@ -13,11 +13,11 @@ from stretto.errors import StrettoError
 from stretto.runtime.progress import Progress
 from stretto.training.run_folder import CURVES, METRICS
 
-Record = dict[str, float]
+StepMetrics = dict[str, float]
 
 
-class Sink(Protocol):
-    def write(self, record: Record) -> None: ...
+class MetricsWriter(Protocol):
+    def write(self, metrics: StepMetrics) -> None: ...
     def close(self) -> None: ...
 
 
@@ -29,8 +29,8 @@ class JsonLines:
         lines = re.finditer(rb'\{"step": (\d+),[^{}\n]*\}\r?\n', self.file.read())
         self.file.truncate(max((line.end() for line in lines if int(line[1]) <= done), default=0))
 
-    def write(self, record: Record) -> None:
-        self.file.write(json.dumps(record).encode() + b"\n")
+    def write(self, metrics: StepMetrics) -> None:
+        self.file.write(json.dumps(metrics).encode() + b"\n")
 
     def close(self) -> None:
         self.file.close()
@@ -42,10 +42,10 @@ class TensorBoard:
 
         self.writer = SummaryWriter(str(folder), purge_step=done + 1)
 
-    def write(self, record: Record) -> None:
-        for name, value in record.items():
+    def write(self, metrics: StepMetrics) -> None:
+        for name, value in metrics.items():
             if name != "step":
-                self.writer.add_scalar(name, value, record["step"])
+                self.writer.add_scalar(name, value, metrics["step"])
         self.writer.flush()  # or a kill would leave a gap before the checkpoint
 
     def close(self) -> None:
@@ -65,15 +65,15 @@ class WeightsAndBiases:
         self.run.config.update(asdict(config), allow_val_change=True)
         self.first = self.run.step  # its history can only grow, so repeated steps are not sent again
 
-    def write(self, record: Record) -> None:
-        if record["step"] >= self.first:
-            self.run.log(record, step=record["step"], commit=True)
+    def write(self, metrics: StepMetrics) -> None:
+        if metrics["step"] >= self.first:
+            self.run.log(metrics, step=metrics["step"], commit=True)
 
     def close(self) -> None:
         self.run.finish()
 
 
-def _open_sinks(config: TrainConfig, run_id: str, done: int) -> Iterator[Sink]:
+def _open_writers(config: TrainConfig, run_id: str, done: int) -> Iterator[MetricsWriter]:
     folder = Path(config.run_dir)
     if config.log.wandb:
         yield WeightsAndBiases(config, run_id)
@@ -84,14 +84,16 @@ def _open_sinks(config: TrainConfig, run_id: str, done: int) -> Iterator[Sink]:
 
 
 @contextmanager
-def recording(config: TrainConfig, rank: int, run_id: str, done: int) -> Iterator[Callable[[Record], None]]:
+def recording(
+    config: TrainConfig, rank: int, run_id: str, done: int
+) -> Iterator[Callable[[StepMetrics], None]]:
     """Yields a function that records the steps after `done`. Only rank 0 writes."""
     with ExitStack() as stack:
-        wanted = _open_sinks(config, run_id, done) if rank == 0 else ()
-        sinks = [stack.enter_context(closing(sink)) for sink in wanted]
+        wanted = _open_writers(config, run_id, done) if rank == 0 else ()
+        writers = [stack.enter_context(closing(writer)) for writer in wanted]
 
-        def record(values: Record) -> None:
-            for sink in sinks:
-                sink.write(values)
+        def record(values: StepMetrics) -> None:
+            for writer in writers:
+                writer.write(values)
 
         yield record

@@ -13,11 +13,11 @@ from filelock import FileLock, Timeout
 
 from stretto.comm.mesh import Mesh, on_first_rank
 from stretto.config import SETTINGS, TrainConfig
-from stretto.data import Rows, Tokenizer
+from stretto.data import Rows, Tokenizer, split_into_micro_batches
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.plan import Layout
+from stretto.planning.plan import Plan
 from stretto.runtime.files import write_text
 
 TOKENIZER = "tokenizer"
@@ -115,20 +115,41 @@ def start(config: TrainConfig, blueprint: Blueprint, tokenizer: Tokenizer) -> No
         Pretrained(blueprint.pretrained).save_metadata(folder / BASE)
 
 
-def _conditions(config: TrainConfig, layout: Layout) -> dict[str, Any]:
-    return {**asdict(layout), "slices": config.parallel.slices}
+def _conditions(config: TrainConfig, plan: Plan) -> dict[str, Any]:
+    """What the best slice count depends on."""
+    return {
+        "device": plan.hardware.device,
+        "tp": plan.tp,
+        "replicas": plan.replicas,
+        "micro_batch": plan.micro_batch,
+        "zero": plan.zero,
+        "offload": plan.offload,
+        "wire": plan.wire,
+        "precision": plan.precision,
+        "recompute": plan.recompute,
+        "compiled": bool(plan.compilation),
+        "slices": config.parallel.slices,
+    }
 
 
-def stored_slices(config: TrainConfig, layout: Layout) -> int | None:
+def stored_slices(config: TrainConfig, plan: Plan) -> int | None:
     """The slice count that this run has used so far, unless it was planned for other conditions."""
     path = Path(config.run_dir) / PLAN
-    plan = json.loads(path.read_bytes()) if path.exists() else None
-    return plan["slices"] if plan and plan["layout"] == _conditions(config, layout) else None
+    if not path.exists():
+        return None
+    stored = json.loads(path.read_bytes())
+    before = stored["layout"]
+    # Some runs stored the limit on a micro-batch's rows, and not the size that it led to.
+    before["micro_batch"], _ = split_into_micro_batches(
+        config.train.global_batch, before["micro_batch"], before["replicas"]
+    )
+    unchanged = all(before.get(key) == value for key, value in _conditions(config, plan).items())
+    return stored["slices"] if unchanged else None
 
 
-def store_plan(config: TrainConfig, layout: Layout, slices: int) -> None:
+def store_plan(config: TrainConfig, plan: Plan) -> None:
     _write(Path(config.run_dir, SETTINGS), asdict(config))
-    _write(Path(config.run_dir, PLAN), {"slices": slices, "layout": _conditions(config, layout)})
+    _write(Path(config.run_dir, PLAN), {"slices": plan.slices, "layout": _conditions(config, plan)})
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

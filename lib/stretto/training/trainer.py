@@ -14,16 +14,16 @@ from stretto.errors import StrettoError
 from stretto.ops import fp8
 from stretto.planning import probe
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.estimate import Census
-from stretto.planning.plan import Layout, choose_slices
+from stretto.planning.estimate import flops_per_token
+from stretto.planning.facts import ModelFacts
+from stretto.planning.hardware import Hardware
+from stretto.planning.plan import Plan, make_plan, model_options
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
-from stretto.runtime.meter import device_memory
 from stretto.runtime.progress import announce
 from stretto.training import run_folder
 from stretto.training.checkpoint import Checkpoints
 from stretto.training.engines import Engine, build_engine
-from stretto.training.graphs import can_capture
 from stretto.training.loop import Loop, NotFinite
 from stretto.training.metrics import recording
 from stretto.training.profiling import traced
@@ -34,45 +34,49 @@ def train(config: TrainConfig) -> bool:
     """Train in the initialised world, or as one process. Returns False if a signal ended the run early."""
     mesh = build_mesh(config.device, config.parallel.tp, config.parallel.timeout)
     config.run_dir = gather(config.run_dir, mesh.control)[0]  # a name with the time in it differs by rank
-    run = Run.of(config, mesh)  # bad input is refused before the folder is touched
+    trainer = Trainer.of(config, mesh)  # bad input is refused before the folder is touched
     with run_folder.locked(Path(config.run_dir), mesh):
         checkpoints = Checkpoints(config.run_dir, mesh, config.checkpoint.keep)
-        done, info = run.open(checkpoints)
-        engine = run.build(resumed=done > 0)
+        done, info = trainer.open(checkpoints)
+        link = trainer.settle_slices(resumed=done > 0)
+        trainer.summarise(link)
+        engine = trainer.build()
         checkpoints.restore(engine)
         if done >= config.train.steps:
             announce(f"{config.run_dir} has reached step {done}. Raise train.steps to train it further.")
         else:
             announce(f"Resuming after step {done}." if done else "Starting a new run.")
-            done = run.advance(engine, checkpoints, done, info)
+            done = trainer.advance(engine, checkpoints, done, info)
             engine.release()
             announce(f"Saved step {done} in {config.run_dir}.")
     if done < config.train.steps:
         announce(f"Stopped on request. The same command resumes after step {done}.")
         return False
-    run.sample(engine)
+    trainer.sample(engine)
     return True
 
 
 @dataclass
-class Run:
+class Trainer:
     config: TrainConfig
     mesh: Mesh
-    layout: Layout
     blueprint: Blueprint
-    census: Census
+    facts: ModelFacts
+    plan: Plan
     tokenizer: Tokenizer
     rows: Rows
     valid: Rows | None
 
     @classmethod
-    def of(cls, config: TrainConfig, mesh: Mesh) -> "Run":
-        layout = Layout.of(config, mesh.device.type, mesh.world)
-        if layout.precision == "fp8":
-            fp8.require(mesh.device)
+    def of(cls, config: TrainConfig, mesh: Mesh) -> "Trainer":
         tokenizer = load_tokenizer(config.tokenizer)
         blueprint = Blueprint.of(config, tokenizer)
-        census = Census.of(blueprint, layout.tp)
+        facts = ModelFacts.of(blueprint, mesh.tp)
+        # The ranks may have different cards, and must still follow one plan.
+        hardware = Hardware.weakest(gather(Hardware.of(mesh.device, mesh.world), mesh.control))
+        plan = make_plan(config, facts, hardware)
+        if plan.precision == "fp8":
+            fp8.require(mesh.device)
         rows = prepare(config.data, tokenizer, "train")
         valid = prepare(config.data, tokenizer, "valid")
         assert rows is not None
@@ -80,7 +84,7 @@ class Run:
             raise StrettoError(
                 "data.train has different contents on different nodes. Give all the same files."
             )
-        return cls(config, mesh, layout, blueprint, census, tokenizer, rows, valid)
+        return cls(config, mesh, blueprint, facts, plan, tokenizer, rows, valid)
 
     def open(self, checkpoints: Checkpoints) -> tuple[int, dict[str, Any]]:
         """Start the folder, or check that it holds this run. Returns the steps done and the run's record."""
@@ -92,70 +96,65 @@ class Run:
         run_folder.check_same_run(folder, saved.info, info)
         return saved.step, {**info, "id": saved.info["id"]}
 
-    def build(self, resumed: bool) -> Engine:
-        config, layout, mesh = self.config, self.layout, self.mesh
-        graphs = layout.graphs and can_capture(
-            self.blueprint.architecture, layout.recompute, mesh.device, layout.dtype
-        )
-        slices, link = self._plan(resumed, graphs)
-        data = {"data": self.rows.summary(), "validation": self.valid.summary() if self.valid else "none"}
+    def settle_slices(self, resumed: bool) -> str | None:
+        """Complete the plan with its slice count, and store it. Returns what was measured, if anything.
+
+        The count changes rounding and dropout, so a resume keeps it where it can.
+        """
+        config, mesh, link = self.config, self.mesh, None
+        if self.plan.needs_probe:
+            slices = None
+            if resumed:
+                slices = on_first_rank(mesh, lambda: run_folder.stored_slices(config, self.plan))
+            if slices is None:
+                timings = probe.measure(self.blueprint, self.plan, config.data.seq_len, mesh)
+                slices, link = timings.slices, timings.describe()
+            self.plan = make_plan(config, self.facts, self.plan.hardware, slices)
+        on_first_rank(mesh, lambda: run_folder.store_plan(config, self.plan))
+        return link
+
+    def summarise(self, link: str | None) -> None:
+        details = {"data": self.rows.summary(), "validation": self.valid.summary() if self.valid else "none"}
         if self.valid and (shared := self.rows.sources & self.valid.sources):
-            data["validation"] += f"\nnot held out: {len(shared)} of its files are also in data.train"
-        data |= {"link": link} if link else {}
-        announce(summary(config, layout, self.census, slices, device_memory(mesh.device), data))
+            details["validation"] += f"\nnot held out: {len(shared)} of its files are also in data.train"
+        if link:
+            details["link"] = link
+        announce(summary(self.config, self.facts, self.plan, details))
+
+    def build(self) -> Engine:
+        config, plan, mesh = self.config, self.plan, self.mesh
         torch.manual_seed(config.train.seed)  # for a user's class, which draws its own initial values
-        model = self.blueprint.build(
-            mesh.tp_group,
-            slices=slices,
-            wire=layout.wire,
-            recompute=layout.recompute,
-            compiled=layout.compiled,
-            fp8=layout.precision == "fp8",
-            sparse_embedding=config.train.sparse_embedding,
-        )
+        model = self.blueprint.build(mesh.tp_group, **model_options(config, self.facts, plan))
         fill = self.blueprint.start(model, config.train.seed)
         return build_engine(
             model,
             fill,
             mesh,
             config.optim,
-            dtype=layout.dtype,
-            zero=layout.zero,
-            offload=layout.offload,
-            graphs=graphs,
+            dtype=plan.dtype,
+            zero=plan.zero,
+            offload=plan.offload,
+            graphs=bool(plan.graphs),
         )
-
-    def _plan(self, resumed: bool, graphs: bool) -> tuple[int, str | None]:
-        """The slice count, and what was measured to choose it.
-
-        It changes rounding and dropout, so a resume keeps it where it can.
-        """
-        config, layout, mesh = self.config, self.layout, self.mesh
-        kept = on_first_rank(mesh, lambda: run_folder.stored_slices(config, layout) if resumed else None)
-        slices, link = kept or choose_slices(config.parallel), None
-        # The planner times built-in blocks, which say nothing about a user's class.
-        if not kept and config.parallel.slices == "auto" and layout.tp > 1 and not self.blueprint.target:
-            plan = probe.measure(self.blueprint, layout, config.data.seq_len, mesh, graphs)
-            slices, link = plan.slices, plan.describe()
-        on_first_rank(mesh, lambda: run_folder.store_plan(config, layout, slices))
-        return slices, link
 
     def advance(self, engine: Engine, checkpoints: Checkpoints, done: int, info: dict[str, Any]) -> int:
         """Train until the last step or a signal, and return the step that was saved last."""
         config, mesh, train = self.config, self.mesh, self.config.train
         loader = Loader(
-            self.rows, train.global_batch, train.micro_batch, train.seed, mesh.replica, mesh.replicas
+            self.rows, train.global_batch, self.plan.micro_batch, train.seed, mesh.replica, mesh.replicas
         )
-        flops = self.census.flops_per_token(config.data.seq_len)
+        flops = flops_per_token(self.facts, config.data.seq_len)
         save = partial(checkpoints.save, engine=engine, info=info)
         with stop_requests() as stop_requested, recording(config, mesh.rank, info["id"], done) as record:
-            steps = Loop(config, engine, self.valid, flops, record, save, stop_requested).run(loader, done)
+            loop = Loop(config, self.plan, engine, self.valid, flops, record, save, stop_requested)
+            steps = loop.run(loader, done)
             if config.profile:
                 steps = traced(
                     steps, train.steps - done, Path(config.run_dir, "profile", f"rank{mesh.rank}.json")
                 )
             try:
-                done = max(steps)
+                for step in steps:
+                    done = step
             except NotFinite:
                 checkpoints.wait()  # all ranks are here, so a good save that is in flight can finish
                 raise
