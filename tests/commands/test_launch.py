@@ -1,6 +1,7 @@
 """Real processes, started as users start them."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -53,6 +54,7 @@ def test_the_default_job_learns_without_the_heavy_libraries(start, tmp_path):
     imported = {line.split()[-1] for line in output.splitlines() if line.startswith("import time:")}
     assert "hydra" in imported and not imported & {"deepspeed", "transformers", "datasets"}
     assert output.count("TP 2 x DP 1") == output.count("Sample:\nThe ") == 1
+    assert "slices 2," in output and re.search(r"^on +.*overlapped exchanges", output, re.MULTILINE)
     assert metrics(tmp_path / "run")[-1]["valid_loss"] < 4.5
 
 
