@@ -9,10 +9,10 @@ from stretto.config import GenerateConfig
 
 def work(configs: list[GenerateConfig]) -> None:
     from stretto.inference.generation import generate
-    from stretto.runtime.launch import joined
+    from stretto.runtime.launch import in_turn, joined
 
     with joined(configs[0].device, configs[0].parallel.timeout):
-        for config in configs:
+        for config in in_turn(configs):
             generate(config)
 
 

@@ -9,7 +9,7 @@ from stretto.config import TrainConfig
 
 def work(configs: list[TrainConfig]) -> None:
     from stretto.planning.summary import dry_run
-    from stretto.runtime.launch import joined
+    from stretto.runtime.launch import in_turn, joined
     from stretto.training.trainer import train
 
     for config in configs:
@@ -17,7 +17,7 @@ def work(configs: list[TrainConfig]) -> None:
             dry_run(config)
     if jobs := [config for config in configs if not config.dry_run]:
         with joined(jobs[0].device, jobs[0].parallel.timeout):
-            for config in jobs:
+            for config in in_turn(jobs):
                 if not train(config):
                     break
 

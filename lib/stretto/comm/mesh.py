@@ -2,23 +2,30 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar
+from types import TracebackType
+from typing import Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from stretto.errors import StrettoError
 from stretto.runtime.launch import choose_device
 
 T = TypeVar("T")
 
+# The data and tensor axes, by the names that torch's libraries and Stretto's layers look for. The last
+# axis runs over neighbouring ranks, which have the fastest links.
+AXES = ("dp", "tp")
+
 
 class Mesh:
     """The process groups of the initialised world, or of one process without `torch.distributed`.
 
-    Every rank must build it. A group of one rank is None. New groups do not inherit the world's
-    `timeout`, so pass it again.
+    Every rank must build it. A group of one rank is None, and so is `device_mesh` without a world.
+    New groups do not inherit the world's `timeout`, so pass it again. They hold sockets and threads
+    until `close`, which the end of a `with` block calls.
     """
 
     def __init__(self, tp: int, device: torch.device | str, timeout: timedelta | None = None) -> None:
@@ -32,22 +39,54 @@ class Mesh:
         self.device = torch.device(device)
         self.tp, self.replicas = tp, self.world // tp
         self.replica, self.tp_rank = divmod(self.rank, tp)
-        grid = torch.arange(self.world).view(self.replicas, tp)
-        self.tp_group = _own_group(grid, timeout)
-        self.dp_group = _own_group(grid.T, timeout)
+        self._groups: list[ProcessGroup] = []
+        self.device_mesh = self._build_device_mesh(timeout) if dist.is_initialized() else None
+        self.dp_group, self.tp_group = self._group_along("dp"), self._group_along("tp")
         # Hosts agree over Gloo, which never waits for a GPU. All ranks must issue a group's collectives
         # in one order, so the thread that writes checkpoints has a group to itself.
-        self.control = _own_group(grid.view(1, -1), timeout, "gloo")
-        self.background = _own_group(grid.view(1, -1), timeout, "gloo")
+        everyone = [list(range(self.world))]
+        self.control = self._new_group(everyone, timeout, "gloo") if self.world > 1 else None
+        self.background = self._new_group(everyone, timeout, "gloo") if self.world > 1 else None
 
+    def close(self) -> None:
+        """Destroy the groups. Every rank must call it, once no CUDA graph holds a collective of theirs."""
+        if self._groups and self.control is not None:
+            dist.barrier(self.control)  # no rank may hang up while another still waits for its data
+        while self._groups:
+            dist.destroy_process_group(self._groups.pop())
 
-def _own_group(
-    rows: torch.Tensor, timeout: timedelta | None, backend: str | None = None
-) -> ProcessGroup | None:
-    """Make a group of each row of ranks, and return the one that this rank is in."""
-    if rows.shape[1] == 1:
-        return None
-    return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout, backend=backend)[0]
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        # After an error, closing would wait for ranks that may never come.
+        if error is None:
+            self.close()
+
+    def _build_device_mesh(self, timeout: timedelta | None) -> DeviceMesh:
+        """The groups are made here, because those that `DeviceMesh` makes have torch's default timeout."""
+        grid = torch.arange(self.world, device="cpu").view(self.replicas, self.tp)
+        groups = [
+            self._new_group(grid.movedim(axis, -1).reshape(-1, size).tolist(), timeout)
+            for axis, size in enumerate(grid.shape)
+        ]
+        return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=AXES)
+
+    def _group_along(self, axis: str) -> ProcessGroup | None:
+        if self.device_mesh is None:
+            return None
+        group = self.device_mesh.get_group(axis)
+        return group if group.size() > 1 else None
+
+    def _new_group(
+        self, rank_lists: list[list[int]], timeout: timedelta | None, backend: str | None = None
+    ) -> ProcessGroup:
+        """Make a group of each list of ranks, and return the one that this rank is in."""
+        group, _ = dist.new_subgroups_by_enumeration(rank_lists, timeout=timeout, backend=backend)
+        self._groups.append(group)
+        return group
 
 
 def gather(value: T, group: ProcessGroup | None) -> list[T]:

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from stretto.comm.mesh import build_mesh
+from stretto.comm.mesh import Mesh, build_mesh
 from stretto.config import EvaluateConfig
 from stretto.data import Batch, prepare
 from stretto.errors import StrettoError
@@ -17,7 +17,11 @@ from stretto.training.validation import mean_loss, scoring
 
 def evaluate(config: EvaluateConfig) -> float:
     """Report and return the loss on `data.valid`."""
-    mesh = build_mesh(config.device, config.parallel.tp, config.parallel.timeout)
+    with build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh:
+        return _evaluate(config, mesh)
+
+
+def _evaluate(config: EvaluateConfig, mesh: Mesh) -> float:
     trained = Trained.open(config, config.data.tokenizer)
     trained.blueprint.check_fits(trained.tokenizer, config.data.seq_len)
     rows = prepare(config.data, trained.tokenizer, "valid")

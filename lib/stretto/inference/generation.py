@@ -1,6 +1,6 @@
 """`stretto.generate`: a finished model's answers to some prompts."""
 
-from stretto.comm.mesh import build_mesh
+from stretto.comm.mesh import Mesh, build_mesh
 from stretto.config import GenerateConfig
 from stretto.errors import StrettoError
 from stretto.inference.trained import Trained
@@ -9,7 +9,11 @@ from stretto.training.samples import complete
 
 def generate(config: GenerateConfig) -> list[str]:
     """Print and return what the model adds to each prompt. Further replicas only repeat the first's work."""
-    mesh = build_mesh(config.device, config.parallel.tp, config.parallel.timeout)
+    with build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh:
+        return _generate(config, mesh)
+
+
+def _generate(config: GenerateConfig, mesh: Mesh) -> list[str]:
     trained = Trained.open(config)
     model = trained.load(mesh, config.train, config.parallel)
     if not hasattr(model, "generate"):

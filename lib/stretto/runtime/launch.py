@@ -1,20 +1,25 @@
 """Joining the ranks that a launcher started, each on its own device."""
 
 import ctypes
+import gc
 import os
 import platform
+import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from stretto.errors import StrettoError
 from stretto.runtime.faults import abort
+
+T = TypeVar("T")
 
 # Nodes start at different times, so meeting may take longer than a collective is allowed to.
 MEETING_TIME = timedelta(minutes=30)
@@ -55,6 +60,28 @@ def joined(device_name: str, seconds: float) -> Iterator[None]:
         yield
     # Not after an error: that would wait for collectives which the other ranks may never finish.
     dist.destroy_process_group()
+
+
+def in_turn(jobs: Iterable[T]) -> Iterator[T]:
+    """Yield the jobs of a sweep, each into a process that is rid of the one before."""
+    for index, job in enumerate(jobs):
+        if index > 0:
+            _clear_previous_job()
+        yield job
+
+
+def _clear_previous_job() -> None:
+    # The compiler keeps a variant for each shape, and runs eagerly once it has too many. It is slow to
+    # import, so a sweep that compiles nothing leaves it unloaded.
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+    # Models and engines lie in reference cycles, and they keep their groups' threads and sockets alive.
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()  # the peak is reported, and decides whether graphs have room
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _keep_freed_memory() -> None:

@@ -20,6 +20,7 @@ from stretto.planning.hardware import Hardware
 from stretto.planning.plan import Plan, make_plan, model_options
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
+from stretto.runtime.private import drop_gradient_hooks
 from stretto.runtime.progress import announce
 from stretto.training import run_folder
 from stretto.training.checkpoint import Checkpoints
@@ -32,7 +33,11 @@ from stretto.training.samples import complete
 
 def train(config: TrainConfig) -> bool:
     """Train in the initialised world, or as one process. Returns False if a signal ended the run early."""
-    mesh = build_mesh(config.device, config.parallel.tp, config.parallel.timeout)
+    with build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh:
+        return _train(config, mesh)
+
+
+def _train(config: TrainConfig, mesh: Mesh) -> bool:
     config.run_dir = gather(config.run_dir, mesh.control)[0]  # a name with the time in it differs by rank
     trainer = Trainer.of(config, mesh)  # bad input is refused before the folder is touched
     with run_folder.locked(Path(config.run_dir), mesh):
@@ -47,13 +52,16 @@ def train(config: TrainConfig) -> bool:
         else:
             announce(f"Resuming after step {done}." if done else "Starting a new run.")
             done = trainer.advance(engine, checkpoints, done, info)
-            engine.release()
             announce(f"Saved step {done} in {config.run_dir}.")
-    if done < config.train.steps:
+    finished = done >= config.train.steps
+    if finished:
+        trainer.sample(engine)
+    else:
         announce(f"Stopped on request. The same command resumes after step {done}.")
-        return False
-    trainer.sample(engine)
-    return True
+    engine.release()
+    for parameter in engine.model.parameters():
+        drop_gradient_hooks(parameter)  # or they would keep the engine alive through a sweep's later jobs
+    return finished
 
 
 @dataclass

@@ -1,0 +1,94 @@
+"""A sweep's jobs share a process, and leave nothing in it."""
+
+import gc
+import sys
+import threading
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from stretto.runtime.launch import in_turn
+from stretto.runtime.private import drop_gradient_hooks
+from stretto.training import trainer
+from stretto.training.checkpoint.manager import Snapshot
+from stretto.training.engines import Engine
+from tests.commands.jobs import run
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts in /proc")
+
+
+def resources():
+    # The exchange's pool serves the whole process. It grows on demand, up to a fixed size.
+    pooled = sum(thread.name.startswith("stretto-exchange") for thread in threading.enumerate())
+    kinds = [type(each) for each in gc.get_objects()]
+    return {
+        "descriptors": len(list(Path("/proc/self/fd").iterdir())),
+        "threads": len(list(Path("/proc/self/task").iterdir())) - pooled,
+        "engines": sum(Engine in kind.__mro__ for kind in kinds),
+        "snapshots": kinds.count(Snapshot),
+    }
+
+
+def before_each_job(group, *overrides):
+    counts, train = [], trainer.train
+
+    def count_and_train(config):
+        counts.append(resources())
+        return train(config)
+
+    gc.collect()
+    with mock.patch.object(trainer, "train", count_and_train):
+        printed = run(group, "train", "--multirun", "train.seed=0,1,2,3", *overrides)
+    assert printed.count("Saved step 2") == (4 if group is None or group.rank() == 0 else 0), printed
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides"),
+    [
+        (1, "log.tensorboard=true log.sample_tokens=2"),
+        (4, "parallel.tp=4"),
+        (4, "parallel.tp=2 parallel.zero=0 model._target_=tests.commands.jobs.Bigram"),
+    ],
+)
+def test_a_sweep_does_not_grow(ranks, small, tmp_path, world, overrides):
+    arguments = [*small, "train.steps=2", f"run_dir={tmp_path}", *overrides.split()]
+    for first, second, *later in ranks.run(world, before_each_job, *arguments):
+        assert second["engines"] <= first["engines"] and second["snapshots"] <= first["snapshots"]
+        # The first job starts what a process starts only once.
+        assert len(later) == 2
+        assert all(counts[name] <= second[name] for counts in later for name in second), (second, later)
+
+
+def test_each_job_starts_without_compiled_code():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    double = torch.compile(lambda x: 2 * x, backend=backend)
+    for _ in in_turn(range(3)):
+        double(torch.ones(2))
+        double(torch.ones(2))
+    assert len(graphs) == 3
+
+
+def test_dropping_its_hooks_frees_a_parameters_owner():
+    class Owner:
+        def __init__(self):
+            self.parameter = torch.nn.Parameter(torch.ones(2))
+            self.parameter.register_post_accumulate_grad_hook(self.collect)
+
+        def collect(self, parameter):
+            raise AssertionError("The hook is still there.")
+
+    owner = Owner()
+    alive = weakref.ref(owner)
+    drop_gradient_hooks(owner.parameter)
+    owner.parameter.sum().backward()
+    del owner
+    assert alive() is None
