@@ -200,7 +200,8 @@ def test_the_summary_lists_each_path_once(overrides, hardware):
     sections = dict(
         re.findall(r"^(\w+) +(.*(?:\n .*)*)", summary(*job(overrides), plan, {}), flags=re.MULTILINE)
     )
-    lines = [line.strip().split(": ") for line in sections.get("off", "").splitlines()]
+    groups = re.sub(r",\s+", ", ", sections.get("off", "")).splitlines()
+    lines = [group.strip().split(": ") for group in groups]
     assert {name: reason for names, reason in lines for name in names.split(", ")} == off(plan)
     assert re.split(r",\s+", sections["on"]) == [path.name for path in plan.fast_paths if path]
 

@@ -70,22 +70,27 @@ def _micro_batches(plan: Plan) -> str:
 
 
 def _paths_on(plan: Plan) -> str:
-    lines: list[str] = []
-    for name in (path.name for path in plan.fast_paths if path):
-        if lines and INDENT + len(f"{lines[-1]}, {name},") <= WIDTH:
-            lines[-1] += f", {name}"
-        else:
-            lines.append(name)
-    return ",\n".join(lines)
+    return _wrapped([path.name for path in plan.fast_paths if path])
 
 
 def _paths_off(plan: Plan) -> str:
-    """One line for each reason."""
+    """The paths are grouped by their reason, which follows each group."""
     names: dict[str, list[str]] = {}
     for path in plan.fast_paths:
         if path.off_because:
             names.setdefault(path.off_because, []).append(path.name)
-    return "\n".join(f"{', '.join(names[reason])}: {reason}" for reason in names)
+    return "\n".join(_wrapped([*others, f"{last}: {reason}"]) for reason, (*others, last) in names.items())
+
+
+def _wrapped(items: list[str]) -> str:
+    """A list with commas, whose lines break only between items."""
+    lines: list[str] = []
+    for item in items:
+        if lines and INDENT + len(f"{lines[-1]}, {item},") <= WIDTH:
+            lines[-1] += f", {item}"
+        else:
+            lines.append(item)
+    return ",\n".join(lines)
 
 
 def _verdict(config: TrainConfig, model: ModelFacts, plan: Plan) -> str:
