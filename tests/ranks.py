@@ -13,7 +13,8 @@ import traceback
 import torch
 import torch.distributed as dist
 
-WORLD = 4
+# The tests of graphs also run on eight, as STRETTO_TEST_RANKS=8; all others need four.
+WORLD = int(os.environ.get("STRETTO_TEST_RANKS", 4))
 # STRETTO_TEST_DEVICE=cuda runs the same test bodies over NCCL; one card is enough.
 DEVICE = torch.device(os.environ.get("STRETTO_TEST_DEVICE", "cpu"))
 

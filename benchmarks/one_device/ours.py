@@ -67,16 +67,18 @@ def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
 
 @torch.no_grad()
 def infer(case: Case, compiled: bool) -> Result:
-    from stretto.training.evaluation import scoring
-
+    from stretto.comm.mesh import Mesh
     from stretto.hf import GPT
+    from stretto.training.validation import scoring
 
     dtype = torch.bfloat16 if case.gpu else torch.float32
     model, clock = GPT(case.config, device=case.device, dtype=dtype, compiled=compiled).eval(), Clock(case)
     batches = data.batches(case)
     prompts = batches.tolist()
     offsets = torch.arange(case.rows + 1) * case.length
-    with scoring(model, graphs=True) as score:  # as `stretto.evaluate train.compile=true` has it
+    with scoring(
+        model, Mesh(1, case.device), graphs=True
+    ) as score:  # as `stretto.evaluate train.compile=true` has it
         for step, ids in enumerate(batches):
             if case.task == "evaluation":
                 score(Batch(ids, ids, offsets))

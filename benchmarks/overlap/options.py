@@ -19,8 +19,8 @@ CPU = {
     "size": {"tokens": 1024, "layers": 4, "hidden": 768, "heads": 12},  # as wide as GPT-2
 }
 GPU = {
-    "contenders": "stretto:1:compiled:graph stretto:2:compiled:graph stretto:4:compiled:graph "
-    "stretto:2:custom:compiled:graph stretto:2:int8:compiled:graph "
+    "contenders": "stretto:1:graph stretto:2:graph stretto:4:graph "
+    "stretto:2:custom:graph stretto:2:int8:graph "
     "domino domino:graph autotp:graph dtensor dtensor:compiled:graph megatron:compiled:graph",
     "blocks": ["llama", "sequential", "j"],
     "size": {"tokens": 16384, "layers": 8, "hidden": 4096, "heads": 32},  # as wide as Llama 3 8B
@@ -60,6 +60,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--contenders", nargs="+", type=_contender, help=f"on CPUs: {CPU['contenders']}")
     add("--blocks", nargs="+", choices=BLOCKS)
     add("--batches", nargs="+", type=int, help="rows that the tokens are cut into (4 and 1)")
+    add("--micro-batches", nargs="+", type=int, default=[1], help="in a step, each of --tokens (1)")
     add("--dtypes", nargs="+", choices=DTYPES, default=["bf16"])
     add("--tp", nargs="+", type=int, help="modelled link only; elsewhere it is the number of ranks")
     speed = parser.add_mutually_exclusive_group().add_argument
@@ -94,8 +95,9 @@ def cases(options: argparse.Namespace) -> dict[Workload, list[Speed]]:
             itertools.product(options.blocks or defaults["blocks"], options.batches or [4, 1], tps)
         )
     return {
-        Workload(block, batch, dtype, tp, **size): _speeds(options, rates)
+        Workload(block, batch, dtype, tp, **size, micro_batches=count): _speeds(options, rates)
         for dtype in options.dtypes
+        for count in options.micro_batches
         for (block, batch, tp), rates in rows.items()
     }
 

@@ -42,7 +42,7 @@ class Race:
                 self.runners[name] = contenders.build(name, problem, self.group)
             except CannotRun as reason:
                 self.absent[name] = str(reason)
-        baseline = "stretto:1:compiled:graph" if link.device.type == "cuda" else "stretto:1"
+        baseline = "stretto:1:graph" if link.device.type == "cuda" else "stretto:1"
         alone = contenders.build(baseline, problem, link.free_group(workload.tp))
         self.errors = self._check(problem) if check and link.delivers else {}
         # A graph wants several steps before its capture; otherwise the check has been the warm-up.

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+VARIANTS = {"custom", "autograd", "eager"}  # of Stretto, which are not how its trainer runs on a GPU
+
 
 @dataclass
 class Timing:
@@ -55,7 +57,9 @@ class Result:
         """The contender that stands for Stretto: its best number of slices."""
         options = {name: name.split(":") for name in self.timings}
         names = [
-            n for n, o in options.items() if o[0] == "stretto" and "custom" not in o and ("int8" in o) == int8
+            n
+            for n, o in options.items()
+            if o[0] == "stretto" and not VARIANTS & set(o) and ("int8" in o) == int8
         ]
         return self._fastest(names)
 

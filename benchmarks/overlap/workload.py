@@ -21,9 +21,11 @@ class Workload:
     layers: int
     hidden: int
     heads: int
+    micro_batches: int = 1  # of `tokens` each
 
     def __str__(self) -> str:
-        return f"{self.block}, {self.batch} x {self.length}, {self.dtype}, TP {self.tp}"
+        several = f", {self.micro_batches} micro-batches" * (self.micro_batches > 1)
+        return f"{self.block}, {self.batch} x {self.length}{several}, {self.dtype}, TP {self.tp}"
 
     @property
     def length(self) -> int:
@@ -51,7 +53,7 @@ class Workload:
     @property
     def ring_bytes(self) -> int:
         """What a rank sends in textbook ring all-reduces: four a sequential block, two a J block."""
-        all_reduces = self.layers * (2 if self.block == "j" else 4)
+        all_reduces = self.micro_batches * self.layers * (2 if self.block == "j" else 4)
         activation = self.batch * self.length * self.hidden * DTYPES[self.dtype].itemsize
         return all_reduces * 2 * activation * (self.tp - 1) // self.tp
 

@@ -18,7 +18,8 @@ def test_every_library_matches_the_dense_model_under_torchrun(tmp_path):
     command = (
         "-m torch.distributed.run --standalone --nproc-per-node 2 -m -- benchmarks.overlap --repeats 1 "
         "--tokens 24 --layers 2 --hidden 32 --heads 8 --blocks sequential j llama --batches 2 --dtypes fp32 "
-        "--contenders stretto:2:custom domino autotp dtensor megatron --out"
+        "--micro-batches 2 --contenders stretto:2:eager stretto:2:custom:eager "
+        "domino autotp dtensor megatron --out"
     )
     subprocess.run(
         [sys.executable, *command.split(), tmp_path / "run.json"],
@@ -30,13 +31,13 @@ def test_every_library_matches_the_dense_model_under_torchrun(tmp_path):
     results = Run.load(tmp_path / "run.json").results
     assert [result.absent.keys() - {"megatron"} for result in results] == [set(), {"domino"}, {"domino"}]
     for result in results:
-        assert len(result.timings) + len(result.absent) == 5
+        assert len(result.timings) + len(result.absent) == 6
         assert all(timing.error < 1e-5 for timing in result.timings.values())
 
 
 def errors_before_and_after_a_fault(group):
     problem = Problem(Workload("sequential", 1, "fp32", 2, 8, 1, 16, 2), torch.device("cpu"))
-    contender, expected = contenders.build("stretto:2", problem, group), plain.reference(problem)
+    contender, expected = contenders.build("stretto:2:eager", problem, group), plain.reference(problem)
     before = contender.error(*expected).item()
     contender.model.blocks[0].attention_norm.bias.register_hook(lambda grad: grad / 2)
     return before, contender.error(*expected).item()

@@ -50,7 +50,7 @@ def before_each_job(group, *overrides):
     ("world", "overrides"),
     [
         (1, "log.tensorboard=true log.sample_tokens=2"),
-        (4, "parallel.tp=4"),
+        (4, "parallel.tp=2 parallel.slices=auto"),
         (4, "parallel.tp=2 parallel.zero=0 model._target_=tests.commands.jobs.Bigram"),
     ],
 )

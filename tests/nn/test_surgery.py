@@ -83,20 +83,32 @@ def tensor_from_outside(group):
     return decoder
 
 
-def auxiliary_loss(group):
-    terms, size = [], 1 if group is None else group.size()
-
+def checkpoint_around_a_row_layer(group):
     def body(m, x):
-        terms.append((m.gain * x).square().sum())
-        return m.down(m.up(x))
+        return checkpoint(lambda x: m.down(m.up(x).tanh()) * m.gain, x, use_reentrant=False)
 
-    def add(decoder, _, y):
-        total = 0.01 * sum(terms)
-        return y + total / size + (total - total / size).detach()
+    return decoder_of(group, body)
 
-    decoder = decoder_of(group, body)
-    decoder.register_forward_hook(add)
-    return decoder
+
+class AlsoOutside(torch.nn.Module):
+    """Calls two of a block's layers outside the block as well."""
+
+    def __init__(self, group):
+        super().__init__()
+        self.decoder = decoder_of(group)
+
+    def forward(self, x):
+        inside = self.decoder.blocks[0].feed_forward
+        return inside.down(inside.up(self.decoder(inside.down(inside.up(x)))).sin())
+
+
+class NoLongerInside(torch.nn.Module):
+    def __init__(self, group):
+        super().__init__()
+        self.before, self.after = torch.nn.Linear(10, 10), decoder_of(group).blocks[0].feed_forward
+
+    def forward(self, x):
+        return self.after(self.before(x))
 
 
 def check_like_one_process(group, make):
@@ -120,7 +132,9 @@ def check_like_one_process(group, make):
         shared_parts,
         checkpoint_in_a_sublayer,
         tensor_from_outside,
-        auxiliary_loss,
+        checkpoint_around_a_row_layer,
+        AlsoOutside,
+        NoLongerInside,
     ],
 )
 def test_same_as_one_process(ranks, make):

@@ -14,6 +14,7 @@ from stretto.nn import ColumnParallelLinear
 from stretto.ops import matmul
 from stretto.ops.cpu import matmul as cpu_matmul
 from stretto.ops.linear import linear
+from stretto.ops.matmul import add_weight_gradient_
 from tests.nn.cases import batch, build, check_loss, randn
 from tests.ranks import DEVICE, assert_near
 
@@ -190,16 +191,12 @@ def test_a_model_on_onednn_matches_the_dense_one(ranks, name, tp, options):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
-def test_a_sink_gets_the_weights_gradient_and_autograd_none(dtype, tolerance):
-    x, weight, bias = (x.detach().to(DEVICE, dtype).requires_grad_() for x in problem())
-    grad, total = randn(2, 5, 150).to(DEVICE, dtype), torch.full((150, 7), 1000.0, device=DEVICE)
+def test_a_weight_gradient_is_added_to_an_fp32_sum(dtype, tolerance):
+    x, grad = (randn(10, width, seed=width).to(DEVICE, dtype) for width in (7, 150))
+    total = torch.full((150, 7), 1000.0, device=DEVICE)
     for _ in range(2):
-        linear(x, weight, bias, total).backward(grad)
-    assert weight.grad is None
-    grad, tokens = grad.double(), x.double()
-    assert_near(total.double() - 1000, 2 * grad.flatten(0, 1).T @ tokens.flatten(0, 1), tolerance + 1e-5)
-    assert_near(x.grad, 2 * grad @ weight.double(), tolerance)
-    assert_near(bias.grad, 2 * grad.sum((0, 1)), tolerance)
+        add_weight_gradient_(total, grad, x)
+    assert_near(total.double() - 1000, 2 * grad.double().T @ x.double(), tolerance + 1e-5)
 
 
 def test_cuda_adds_half_precision_matmuls_straight_into_fp32():

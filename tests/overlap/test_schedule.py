@@ -34,7 +34,7 @@ def test_all_but_the_first_and_last_exchange_are_hidden(ranks, name, rows, slice
     for forward, backward in ranks.run(2, passes, name, rows, slices):
         rest = [True] * (len(hidden(forward)) - 2)
         assert hidden(forward) == [False, *rest, True]  # the head hides the last
-        assert hidden(backward) == [False, *rest, True]  # and weight gradients do here
+        assert hidden(backward) == [False, *rest, False]
 
 
 def test_one_slice_hides_nothing(ranks):

@@ -51,10 +51,12 @@ def make_model(config, group=None, lora=False, **options):
     return model
 
 
-def make_engine(group, tp, zero, config=LLAMA, *, dtype=torch.float32, offload=False, optim=OPTIM, **options):
+def make_engine(
+    group, tp, zero, config=LLAMA, *, dtype=torch.float32, offload=False, optim=OPTIM, graphs=False, **options
+):
     mesh = mesh_of(group, tp)
     model = make_model(config, mesh.tp_group, **options) if isinstance(config, GPTConfig) else config()
-    return build_engine(model, awkward, mesh, optim, dtype=dtype, zero=zero, offload=offload)
+    return build_engine(model, awkward, mesh, optim, dtype=dtype, zero=zero, offload=offload, graphs=graphs)
 
 
 def rows_of(step):

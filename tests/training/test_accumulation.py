@@ -1,4 +1,4 @@
-"""The plain engine's products add weight gradients straight to its sums."""
+"""The queue's matmuls add weight gradients straight to the engine's sums."""
 
 import dataclasses
 import re
@@ -9,10 +9,12 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 from stretto.nn import LanguageModel
-from stretto.training.engines import build_engine, plain
+from stretto.overlap import gradients
+from stretto.training.engines import build_engine
 from tests.ranks import DEVICE, assert_near
 from tests.training.engine_tools import (
     GPT2,
+    LENGTH,
     LLAMA,
     OPTIM,
     awkward,
@@ -32,8 +34,8 @@ UNTIED = dataclasses.replace(LLAMA, vocab_size=128, kv_heads=3, head_bias=True)
 
 def through_autograd(group, tp, options):
     """The result of training, and the matrices whose gradient was a tensor of its own."""
-    with mock.patch.object(plain, "_add", wraps=plain._add) as spy:
-        result = trained(group, tp, 0, UNTIED, 2, **options)
+    with mock.patch.object(gradients, "_add", wraps=gradients._add) as spy:
+        result = trained(group, tp, 1, UNTIED, 2, **options)
     return result, {tuple(call.args[1].shape) for call in spy.call_args_list if call.args[1].dim() == 2}
 
 
@@ -43,7 +45,9 @@ def through_autograd(group, tp, options):
         (1, 1, {"slices": 2, "recompute": "cheap"}),
         (4, 2, {}),
         (4, 2, {"recompute": "full"}),
+        (4, 4, {}),  # the ranks share KV heads
         (4, 2, {"compiled": "aot_eager"}),
+        (1, 1, {"compiled": "aot_eager", "recompute": "full"}),
         (1, 1, {"compiled": "aot_eager", "recompute": "cheap"}),
     ],
     ids=str,
@@ -66,15 +70,31 @@ def test_compiled_steps_may_recompute_what_is_random(recompute, dropout):
     assert_near(found, expected, 0.2 if dropout and DEVICE.type == "cuda" else 1e-4)
 
 
-def test_inductor_adds_in_place_and_fuses_the_residual_with_the_norm():
+def test_inductor_leaves_the_weight_gradients_to_the_queue_and_fuses_the_residual_with_the_norm():
     torch._dynamo.reset()
     config = dataclasses.replace(GPT2, block="parallel_one_norm")
     engine, rows = make_engine(None, 1, 0, config, compiled=True), rows_of(0)
-    _, (forward, backward) = run_and_get_code(engine.accumulate, batch_of(rows), 1 / targets_of(rows), True)
+    _, (forward, backward) = run_and_get_code(engine.accumulate, [batch_of(rows)], 1 / targets_of(rows))
     assert_near(engine.step(0.0), reference(config, 1)[0][0, 1], 1e-4)
     assert re.search(r"_fused_\w*add\w*rsqrt", forward)
-    # Each product gets one of the graph's inputs, and not a copy of it.
-    assert len(re.findall(r"add_weight_gradient_\.default\(primals_", backward)) == 4
+    assert len(re.findall(r"extern_kernels\.(?:add)?mm\(", backward)) == 4  # the inputs' gradients alone
+
+
+def test_lora_factors_make_no_gradient_of_their_own(ranks):
+    results, shapes = zip(*ranks.run(4, through_autograd, 4, {"lora": True}), strict=True)
+    assert_matches(results, reference(UNTIED, 2, True))
+    assert not set().union(*shapes)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_queue_keeps_no_factor_that_a_step_is_to_recompute(compiled):
+    engine, kept = make_engine(None, 1, 0, UNTIED, compiled=compiled, recompute="full"), set()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: (x.stride()[-1:] != (0,) and kept.add(x.shape), x)[1], lambda x: x
+    ):
+        train(engine, range(1))
+    tokens = 2 * LENGTH
+    assert (tokens, UNTIED.hidden_size) in kept and (tokens, UNTIED.ffn_size) not in kept
 
 
 class Masked(LanguageModel):

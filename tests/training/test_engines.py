@@ -10,14 +10,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from stretto import GPT
 from stretto.config import OptimConfig
 from stretto.data import Batch
 from stretto.errors import StrettoError
-from stretto.nn import ColumnParallelLinear
-from stretto.training.engines import build_engine, reducer
+from stretto.nn import ColumnParallelLinear, shards
+from stretto.training.engines import buckets, build_engine
 from tests.ranks import DEVICE, assert_near
 from tests.training.engine_tools import (
     GPT2,
+    LENGTH,
     LLAMA,
     OPTIM,
     Ordinary,
@@ -40,7 +42,7 @@ BF16 = torch.bfloat16
 
 
 def trained(group, tp, zero, config, steps, rows_of=rows_of, **options):
-    with mock.patch.object(reducer, "BUCKET", 500):
+    with mock.patch.object(buckets, "SMALLEST", 500):
         engine = make_engine(group, tp, zero, config, **options)
     return train(engine, range(steps), rows_of), state_of(engine)
 
@@ -66,6 +68,7 @@ def test_two_by_two_matches_one_process(ranks, zero, config, lora):
     [
         (1, 1, 0, {}),
         (4, 1, 0, {}),
+        (4, 1, 1, {}),
         (4, 1, 3, {}),
         (4, 4, 1, {}),  # three heads: one rank has none
         (4, 4, 3, {}),
@@ -320,51 +323,6 @@ def test_stage_three_never_holds_the_model(ranks):
         assert masters < 0.35 * total
 
 
-def reductions(group, sparse):
-    """Sizes of the sums over replicas: those started before `step`, and those started in it."""
-    config = dataclasses.replace(LLAMA, vocab_size=4000)
-    with mock.patch.object(reducer, "BUCKET", 500):
-        engine = make_engine(group, 2, 0, config, sparse_embedding=sparse)
-    history = train(engine, range(2))
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
-
-        def sizes():
-            calls = [c for c in spy.call_args_list if c.kwargs.get("group") is engine.mesh.dp_group]
-            spy.reset_mock()
-            return [call.args[0].numel() for call in calls]
-
-        engine.accumulate(batch_of(rows_of(2)[:1]), 0.1, last=False)
-        assert not sizes()
-        engine.accumulate([batch_of(rows_of(3 + engine.mesh.replica)[:1])], 0.1)
-        during = sizes()
-        engine.step(0.01)
-        return during, sizes(), history, state_of(engine)
-
-
-def test_reduction_overlaps_backward_and_sends_only_touched_rows(ranks):
-    dense, sparse = (ranks.run(4, reductions, sparse)[0] for sparse in (False, True))
-    assert len(dense[0]) > 5 and dense[1] == []
-    touched = torch.cat([rows_of(step)[0][0] for step in (2, 3, 4)]).unique()
-    assert sparse[1] == [len(touched) * LLAMA.hidden_size]
-    assert sum(dense[0]) - sum(sparse[0]) >= 2000 * LLAMA.hidden_size
-    torch.testing.assert_close(sparse[2:], dense[2:], rtol=1e-5, atol=1e-6)
-
-
-def unreduced(group):
-    """As a CUDA graph would run it: no hook tells the engine of anything."""
-    engine = make_engine(group, 2, 0)
-    addresses = [grad.data_ptr() for grad in engine.sums.values()]
-    rows = rows_of(0)
-    engine.accumulate(batch_of(rows[engine.mesh.replica :: 2]), 1 / targets_of(rows), last=False)
-    norm = engine.step(0.01).item()
-    assert addresses == [grad.data_ptr() for grad in engine.sums.values()]
-    return norm
-
-
-def test_step_reduces_what_backward_left(ranks):
-    assert ranks.run(4, unreduced) == pytest.approx([reference(LLAMA, 2)[0][0, 1].item()] * 4, rel=1e-5)
-
-
 class Branches(nn.Module):
     def __init__(self, reentrant=False):
         super().__init__()
@@ -379,7 +337,7 @@ class Branches(nn.Module):
 def branching(group, zero, reentrant=False):
     torch.manual_seed(group.rank())
     mesh = mesh_of(group, 2)
-    with mock.patch.object(reducer, "BUCKET", 1):
+    with mock.patch.object(buckets, "SMALLEST", 1):
         engine = build_engine(Branches(reentrant), awkward, mesh, OPTIM, zero=zero)
     state_of(engine)  # the ranks drew different values, and must now agree
     try:
@@ -389,9 +347,45 @@ def branching(group, zero, reentrant=False):
         return str(error)
 
 
-def test_replicas_may_use_different_parameters_without_deepspeed(ranks):
-    assert ranks.run(4, branching, 0) == [5] * 4
-    assert all("parallel.zero=0" in message for message in ranks.run(4, branching, 1))
+@pytest.mark.parametrize("zero", [0, 1])
+def test_replicas_may_use_different_parameters(ranks, zero):
+    assert ranks.run(4, branching, zero) == [5] * 4
+
+
+class Choosing(GPT):
+    """Its batch picks one of two parameters, so that replicas differ in which they use."""
+
+    def __init__(self, group=None):
+        super().__init__(LLAMA, group=group)
+        self.gains = nn.ParameterList(torch.ones(()) for _ in range(2))
+        with torch.no_grad():
+            for shard in shards(self):
+                awkward(shard, shard.parameter)
+
+    def forward(self, ids, labels, offsets, reduction):
+        ends = torch.arange(len(ids)) * LENGTH, (torch.arange(len(ids)) + 1) * LENGTH
+        total = 0
+        for row, (start, stop) in enumerate(zip(*ends, strict=True)):
+            own = offsets[(offsets >= start) & (offsets <= stop)] - start
+            loss = super().forward(ids[row, None], labels[row, None], offsets=own, reduction=reduction)
+            total = total + loss * self.gains[int(ids[row, 0])]
+        return total
+
+
+def first_token_by_replica(step):
+    rows = rows_of(step)
+    for number, (ids, _, _) in enumerate(rows):
+        ids[0] = number // 3
+    return rows
+
+
+def choosing(group, zero):
+    return trained(group, 2, zero, lambda: Choosing(mesh_of(group, 2).tp_group), 3, first_token_by_replica)
+
+
+@pytest.mark.parametrize("zero", [0, 1])
+def test_a_subclass_whose_batch_picks_a_parameter(ranks, zero):
+    assert_matches(ranks.run(4, choosing, zero), reference(Choosing, 3, rows_of=first_token_by_replica))
 
 
 def test_a_second_gradient_is_refused(ranks):
@@ -420,7 +414,7 @@ def test_deepspeed_in_one_process():
 
 def no_biases_on_a_rank(group):
     with pytest.raises(StrettoError, match=r"Lower parallel\.tp"):
-        make_engine(group, 2, 1, dataclasses.replace(LLAMA, heads=1, ffn_bias=False))
+        make_engine(group, 2, 2, dataclasses.replace(LLAMA, heads=1, ffn_bias=False))
 
 
 def test_deepspeed_refuses_a_rank_without_a_share(ranks):

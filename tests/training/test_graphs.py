@@ -7,19 +7,33 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from stretto.data import Batch
 from stretto.nn import GPTConfig
 from stretto.runtime.capture import Recorder
-from stretto.training import graphs
-from stretto.training.engines import build_engine
+from stretto.training import graphs, validation
+from stretto.training.engines import buckets, build_engine, flat
 from stretto.training.validation import scoring
+from tests.comm.test_links import travelling
 from tests.nn import dense
 from tests.nn.cases import batch, build
-from tests.ranks import DEVICE, assert_near
-from tests.training.engine_tools import OPTIM, awkward, make_model, mesh_of
+from tests.ranks import DEVICE, WORLD, assert_near
+from tests.training.engine_tools import (
+    LLAMA,
+    OPTIM,
+    awkward,
+    make_engine,
+    make_model,
+    mesh_of,
+    reference,
+    rows_of,
+    state_of,
+    train,
+)
+from tests.training.test_engines import assert_matches
 
 CONFIG = GPTConfig(23, 16, 2, 2, ffn_size=24, max_positions=40)
 
@@ -31,6 +45,10 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.calls = []
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # compiled code runs as it is, and the tape gets its operations
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         assert op is not torch.ops.aten._local_scalar_dense.default, "the host read a device value"
         result = op(*args, **(kwargs or {}))
@@ -39,58 +57,99 @@ class Tape(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self, result):
-        new = {}
         for op, args, kwargs, old in self.calls:
-            args, kwargs = tree_map(lambda x: new.get(id(x), x), (args, kwargs))
-            pairs = zip(tree_leaves(old), tree_leaves(op(*args, **kwargs)), strict=True)
-            new.update({id(before): after for before, after in pairs if torch.is_tensor(before)})
-        return new[id(result)]
+            if op.is_view or "empty" in op.name():
+                continue
+            for before, after in zip(tree_leaves(old), tree_leaves(op(*args, **kwargs)), strict=True):
+                if isinstance(after, torch.ScriptObject):  # a collective's handle
+                    dist.Work.unbox(after).wait()
+                elif torch.is_tensor(after) and after.data_ptr() != before.data_ptr():
+                    before.data.copy_(torch.ops._c10d_functional.wait_tensor(after))
+        return result
 
 
+@contextlib.contextmanager
 def on_tape(sums):
+    """On a CPU, capture on a tape; and use NCCL's collectives, as a tape cannot follow Gloo's threads."""
+
+    wait = dist.Work.wait
+
+    def wait_off_tape(handle):
+        with _disable_current_modes():  # Gloo copies its result only now, which NCCL does not
+            return wait(handle)
+
     def capture(recorder, work):
         before = [x.clone() for x in sums]
-        with Tape() as tape:
+        # A graph cannot hold the host's reading and setting of random state either.
+        no_random_state = mock.patch.object(torch, "get_rng_state", side_effect=AssertionError)
+        with Tape() as tape, no_random_state, mock.patch.object(dist.Work, "wait", wait_off_tape):
             result = work()
         torch._foreach_copy_(sums, before)  # a capture computes nothing
         return lambda: tape.replay(result)
 
-    return mock.patch.multiple(Recorder, capture=capture, has_room=lambda _: True)
+    with contextlib.ExitStack() as stack:
+        if DEVICE.type == "cpu":
+            stack.enter_context(mock.patch.multiple(Recorder, capture=capture, has_room=lambda _: True))
+            stack.enter_context(travelling("stream"))
+        yield
 
 
-def passes(group, graphed, wire):
-    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float64
-    model, _ = build(group, CONFIG, slices=2, dtype=dtype, wire=wire)
-    sums = {p: torch.zeros_like(p, dtype=torch.float64) for p in model.parameters()}
-
-    def collect(parameter):
-        sums[parameter] += parameter.grad
-        parameter.grad = None
-
-    for parameter in sums:
-        parameter.register_post_accumulate_grad_hook(collect)
-    run, losses = graphs.GraphedPasses(model), []
-    with (
-        on_tape(list(sums.values())) if DEVICE.type == "cpu" else contextlib.nullcontext(),
-        mock.patch.object(graphs, "WARM_UP", graphs.WARM_UP if graphed else 99),
-    ):
-        for step in range(12):
-            ids, rows = batch(CONFIG, 2, 40, seed=step)[0], 1 + step % 2
-            labels = ids.masked_fill(torch.arange(40) % 2 == 1, -100)
-            offsets = torch.tensor([0, *range(1 + step, 40 * rows, 7 + step), 40 * rows])
-            losses.append(run(ids[:rows], labels[:rows], offsets, 1 / (step + 1)))
-    return len(run.graphs), torch.stack(losses).cpu(), torch.cat([x.flatten() for x in sums.values()]).cpu()
+def grads_of(engine):
+    return [bucket.grads for bucket in engine.buckets]
 
 
-# A tape cannot follow the threads that carry a CPU's exchanges.
+# A GPU's graphs need fused attention: bf16, and heads of a multiple of 8.
+DTYPE, TOLERANCE = (torch.bfloat16, 5e-2) if DEVICE.type == "cuda" else (torch.float32, 1e-4)
+MODEL = replace(LLAMA, head_size=8, block="parallel_one_norm")
+STEPS = 5
+
+
+def same_shapes(step):
+    """Sixteen rows, whose tokens and documents change from step to step, and their padded shapes do not."""
+    rows = [row for part in range(3) for row in rows_of(3 * step + part)][:16]
+    return [(ids, ids.index_fill(0, torch.tensor([0, cut]), -100), cut) for ids, _, cut in rows]
+
+
+def replayed(group, tp, options):
+    """What a GPU runs by default: compiled, at stage 1, from graphs. Chains of three split a step."""
+    options = {"compiled": "aot_eager" if DEVICE.type == "cpu" else True, **options}
+    with mock.patch.object(flat, "CHAIN", 3), mock.patch.object(buckets, "SMALLEST", 500):
+        engine = make_engine(group, tp, 1, MODEL, dtype=DTYPE, graphs=True, **options)
+    with on_tape(grads_of(engine)):
+        history = train(engine, range(STEPS - 1), same_shapes)
+        with mock.patch.object(engine.model, "add_gradient", side_effect=AssertionError("not replayed")):
+            history = torch.cat([history, train(engine, [STEPS - 1], same_shapes)])
+    engine.release()
+    return history, state_of(engine)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": True}, {"recompute": "full"}], ids=str)
+@pytest.mark.parametrize("tp", [1, 2, WORLD])
+def test_compiled_and_replayed_steps_match_one_process(ranks, tp, options):
+    expected = reference(MODEL, STEPS, "lora" in options, same_shapes)
+    assert_matches(ranks.run(WORLD, replayed, tp, options), expected, TOLERANCE)
+
+
 @pytest.mark.parametrize(
-    ("tp", "wire"), [(1, "exact"), (2, "exact"), (4, "int8")] if DEVICE.type == "cuda" else [(1, "exact")]
+    ("options", "tolerance"),
+    [({"recompute": "cheap"}, TOLERANCE), ({"recompute": "full"}, TOLERANCE), ({"wire": "int8"}, 0.1)],
+    ids=str,
 )
-def test_a_graph_replays_on_new_tokens_documents_and_scales(ranks, tp, wire):
-    (count, *graphed), (none, *plain) = (ranks.run(tp, passes, on, wire)[0] for on in (True, False))
-    assert count >= 2 and none == 0
-    for ours, expected in zip(graphed, plain, strict=True):
-        assert_near(ours, expected, 0.02 if DEVICE.type == "cuda" else 1e-12)
+def test_uncompiled_steps_are_replayed_too(ranks, options, tolerance):
+    results = ranks.run(WORLD, replayed, 2, {"compiled": False, **options})
+    assert_matches(results, reference(MODEL, STEPS, False, same_shapes), tolerance)
+
+
+def shapes_of_unlike_replicas(group):
+    engine = make_engine(group, 1, 1, replace(CONFIG, max_positions=160), graphs=True)
+    ids = batch(CONFIG, 1, 160)[0]
+    labels = ids.masked_fill(torch.arange(160) > [10, 50][group.rank() == 1], -100)
+    offsets = torch.arange(0, 161, 2 if group.rank() == 2 else 160)
+    return engine.graphs.agree_on_shapes([Batch(ids, ids * 0 - 100, offsets), Batch(ids, labels, offsets)])
+
+
+def test_replicas_pad_to_the_largest_shapes_of_any(ranks):
+    assert ranks.run(WORLD, shapes_of_unlike_replicas) == [(127, 3)] * WORLD
 
 
 def test_an_engine_replays_training_and_validation_of_one_shape_apart():
@@ -102,7 +161,7 @@ def test_an_engine_replays_training_and_validation_of_one_shape_apart():
             make_model(config), awkward, mesh_of(None, 1), OPTIM, dtype=dtype, graphs=graphed
         )
         found = []
-        with on_tape(engine.grads) if DEVICE.type == "cpu" else contextlib.nullcontext():
+        with on_tape(grads_of(engine)):
             for step in range(5):
                 ids = batch(config, 2, 40, seed=step)[0]
                 rows = Batch(ids, ids, torch.tensor([0, 40, 80]))
@@ -111,7 +170,7 @@ def test_an_engine_replays_training_and_validation_of_one_shape_apart():
                     engine.evaluate(rows),
                     engine.step(0.01),
                 ]
-        assert not graphed or len(engine.graphs.graphs) == 2
+        assert not graphed or len(engine.graphs.training.graphs) == len(engine.graphs.evaluation.graphs) == 1
         return torch.stack(found)
 
     torch.testing.assert_close(
@@ -122,10 +181,10 @@ def test_an_engine_replays_training_and_validation_of_one_shape_apart():
 def test_evaluation_is_replayed_even_for_a_model_with_dropout():
     model, weights = build(None, replace(CONFIG, dropout=0.5), dtype=torch.bfloat16)
     with (
-        mock.patch.object(graphs, "is_fused", lambda q: True),
-        on_tape([torch.zeros(1)]) if DEVICE.type == "cpu" else contextlib.nullcontext(),
+        mock.patch.object(validation, "is_fused", lambda q: True),
+        on_tape([torch.zeros(1)]),
         mock.patch.object(model, "forward", wraps=model.forward) as passes,
-        scoring(model.eval(), graphs=True) as score,
+        scoring(model.eval(), mesh_of(None, 1), graphs=True) as score,
     ):
         for step in range(5):
             ids, offsets = batch(CONFIG, 2, 40, seed=step)[0], [0, 3 + step, 40, 80]
@@ -172,11 +231,3 @@ def test_a_released_engine_holds_no_graph():
         assert len(alive) == 1
         engine.release()
         assert not alive
-
-
-def test_passes_that_need_the_host_are_not_captured():
-    with mock.patch.object(graphs, "is_fused", lambda q: q.dtype == torch.bfloat16):
-        assert graphs.can_capture(CONFIG, "none", DEVICE, torch.bfloat16)
-        assert not graphs.can_capture(CONFIG, "none", DEVICE, torch.float32)
-        assert not graphs.can_capture(CONFIG, "full", DEVICE, torch.bfloat16)
-        assert not graphs.can_capture(replace(CONFIG, dropout=0.1), "none", DEVICE, torch.bfloat16)

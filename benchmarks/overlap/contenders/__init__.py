@@ -9,7 +9,7 @@ from benchmarks.overlap.workload import Problem
 
 # Each module is imported only when asked for. Values: the class, and the options besides `graph`.
 LIBRARIES = {
-    "stretto": ("ours.Stretto", "int8|custom|compiled|[1-9][0-9]*"),
+    "stretto": ("ours.Stretto", "int8|custom|autograd|eager|[1-9][0-9]*"),
     "domino": ("domino.Domino", "intra"),
     "autotp": ("autotp.AutoTP", ""),
     "dtensor": ("dtensor.DTensor", "compiled"),

@@ -46,9 +46,16 @@ class Contender(ABC):
     def gradients(self) -> Weights:
         return {name: parameter.grad for name, parameter in self.model.named_parameters()}
 
+    def passes(self) -> Tensor:
+        """Forward and backward on each micro-batch, adding up the gradients. Returns the last output."""
+        for _ in range(self.problem.workload.micro_batches):
+            y = self.forward()
+            y.backward(self.grad)
+        return y
+
     def step(self) -> None:
-        self.forward().backward(self.grad)
-        self._clear()
+        self.passes()
+        self.clear()
 
     def prepare(self) -> Callable[[], None]:
         """The step to time on the link as it now is: a graph keeps the modelled link's speed."""
@@ -61,17 +68,16 @@ class Contender(ABC):
 
     def error(self, out: Tensor, x_grad: Tensor, gradients: Weights) -> Tensor:
         """The largest relative distance from the reference, over the output and every gradient."""
-        ours = self.forward()
-        ours.backward(self.grad)
-        pairs = [(self._turn(ours.detach()), out), (self._turn(self.x.grad), x_grad)]
+        ours, count = self.passes(), self.problem.workload.micro_batches
+        pairs = [(self._turn(ours.detach()), out), (self._turn(self.x.grad) / count, x_grad)]
         found = self.gradients()
-        pairs += [(found[name], expected) for name, expected in self.share(gradients).items()]
-        self._clear()
+        pairs += [(found[name] / count, expected) for name, expected in self.share(gradients).items()]
+        self.clear()
         return torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max()
 
     def _turn(self, x: Tensor) -> Tensor:
         return x.transpose(0, 1).contiguous() if self.length_first else x
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self.x.grad = None
         self.model.zero_grad()

@@ -1,4 +1,8 @@
-"""Stretto, through its public API. Options: a number of slices, `int8`, `custom`, `compiled`."""
+"""Stretto, as its trainer runs on a GPU: compiled, with weight gradients queued and summed in fp32.
+
+Options: a number of slices; `int8`; `eager`, which compiles nothing; `autograd`, a user's own loop; and
+`custom`, such a loop with a user's own sublayer.
+"""
 
 from typing import Any
 
@@ -19,6 +23,8 @@ from stretto.nn import (
     load_full_state_dict,
     shards,
 )
+from stretto.ops.moves import SUM
+from stretto.overlap.gradients import WeightGradients
 
 
 class CustomFeedForward(nn.Module):
@@ -43,10 +49,41 @@ class Stretto(Contender):
             group=self.group,
             slices=next((int(option) for option in self.options if option.isdigit()), None),
             wire="int8" if "int8" in self.options else "exact",
-            compiled="compiled" in self.options,
+            compiled="eager" not in self.options,
         )
         load_full_state_dict(decoder, self.problem.weights)
+        self.queue = None
+        if not {"autograd", "custom"} & set(self.options):
+            sums = {p: torch.zeros_like(p, dtype=torch.float32) for p in decoder.parameters()}
+            self.queue = WeightGradients(sums, torch.ones(()))
+            self.replicated = [sums[shard.parameter] for shard in shards(decoder) if shard.is_replicated]
         return decoder
+
+    def forward(self) -> Tensor:
+        return self.model(self.x, gradients=self.queue)
+
+    def passes(self) -> Tensor:
+        if self.queue is None:
+            return super().passes()
+        for following in reversed(range(self.problem.workload.micro_batches)):
+            self.queue.carry = following > 0
+            y = self.forward()
+            y.backward(self.grad)
+        self.queue.flush()
+        # As the trainer does once a step.
+        total = self.model.group.move(torch.cat(self.replicated), SUM)
+        torch._foreach_copy_(self.replicated, total.split([len(x) for x in self.replicated]))
+        return y
+
+    def gradients(self) -> Weights:
+        if self.queue is None:
+            return super().gradients()
+        return {name: self.queue.sums[parameter] for name, parameter in self.model.named_parameters()}
+
+    def clear(self) -> None:
+        super().clear()
+        if self.queue:
+            torch._foreach_zero_(list(self.queue.sums.values()))
 
     def _block(self) -> DecoderBlockBase:
         factory = {"device": self.problem.device, "dtype": self.problem.dtype}

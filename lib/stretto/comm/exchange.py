@@ -3,12 +3,12 @@
     h' = h + dropout(reduce_scatter(y))       y partial; h and h' sharded by tokens
     x  = all_gather(norm(h'))                 x replicated
 
-    dh = dh' + norm^T(reduce_scatter(dx))     the backward trip has the same shape
+    dh = dh' + norm^T(reduce_scatter(dx))     the backward exchange has the same shape
     dy = all_gather(dropout(dh))
 
-`start` and `wait` are two autograd nodes. The wait's backward starts the backward trip and the
+`start` and `wait` are two autograd nodes. The wait's backward starts the backward exchange and the
 start's backward waits for it. Autograd runs nodes in reverse order of creation, so whatever was
-computed between them hides the trip in both passes.
+computed between them hides the exchange in both passes.
 """
 
 from typing import Any, NamedTuple
@@ -37,16 +37,16 @@ class Exchange:
     def __init__(self, link: Link, name: str, norm: FusedNorm | None = None, dropout: float = 0.0) -> None:
         self.link, self.name, self.norm, self.dropout = link, name, norm, dropout
         self.parameters = norm[:2] if norm else (None, None)
-        self._trips: list[Wait] = []
+        self._waits: list[Wait] = []
 
     def start(self, y: Tensor, h: Tensor | None) -> Tensor:
-        """Returns an empty ticket, which carries the autograd edge to `wait`."""
+        """Returns an empty handle, which carries the autograd edge to `wait`."""
         self.dtype = y.dtype
         return _Start.apply(self, y, h, *self.parameters)
 
-    def wait(self, ticket: Tensor) -> tuple[Tensor, Tensor]:
+    def wait(self, handle: Tensor) -> tuple[Tensor, Tensor]:
         """Returns x and h'."""
-        return _Wait.apply(self, ticket)
+        return _Wait.apply(self, handle)
 
     def _forward(self, y: Tensor, h: Tensor | None) -> Wait:
         kept = None
@@ -59,7 +59,7 @@ class Exchange:
             shard, *statistics = norm.forward(after, *self.norm) if self.norm else (after, None, None)
             return shard, (after, *statistics, kept)
 
-        # Under autocast h is wider than y. A normed x only feeds products, so it travels narrow.
+        # Under autocast h is wider than y. A normed x only feeds matmuls, so it travels narrow.
         dtype = y.dtype if self.norm or h is None else torch.promote_types(y.dtype, h.dtype)
         return self.link.start(y, middle, dtype, self.name)
 
@@ -87,8 +87,8 @@ class Entry(Exchange):
         return lambda: (y.detach(), (self.link.group.move(y.detach(), SPLIT), None, None, None))
 
     def _backward(self, dx: Tensor, dh: Tensor, saved: tuple[Any, ...]) -> Wait:
-        trip = super()._backward(dx, dh, saved)
-        return lambda: (self.link.group.move(trip()[0], TRUST), (None, None, None))
+        wait = super()._backward(dx, dh, saved)
+        return lambda: (self.link.group.move(wait()[0], TRUST), (None, None, None))
 
 
 class Exit(Exchange):
@@ -106,13 +106,13 @@ class _Start(torch.autograd.Function):
     ) -> Tensor:
         ctx.exchange = exchange
         with labelled(f"{exchange.name}: start"):
-            exchange._trips.append(exchange._forward(y, h))
+            exchange._waits.append(exchange._forward(y, h))
         return y.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, ticket: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, handle: Tensor) -> tuple[Tensor | None, ...]:
         with labelled(f"{ctx.exchange.name}, backward: wait"):
-            dy, rest = ctx.exchange._trips.pop()()
+            dy, rest = ctx.exchange._waits.pop()()
         return tuple(
             g if need else None for g, need in zip((None, dy, *rest), ctx.needs_input_grad, strict=True)
         )
@@ -120,9 +120,9 @@ class _Start(torch.autograd.Function):
 
 class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, exchange: Exchange, ticket: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, exchange: Exchange, handle: Tensor) -> tuple[Tensor, Tensor]:
         with labelled(f"{exchange.name}: wait"):
-            x, (h, mean, rstd, kept) = exchange._trips.pop()()
+            x, (h, mean, rstd, kept) = exchange._waits.pop()()
         ctx.exchange = exchange
         ctx.save_for_backward(h if exchange.norm else None, *exchange.parameters, mean, rstd, kept)
         return x, h
@@ -130,5 +130,5 @@ class _Wait(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dx: Tensor, dh: Tensor) -> tuple[None, Tensor]:
         with labelled(f"{ctx.exchange.name}, backward: start"):
-            ctx.exchange._trips.append(ctx.exchange._backward(dx, dh, ctx.saved_tensors))
+            ctx.exchange._waits.append(ctx.exchange._backward(dx, dh, ctx.saved_tensors))
         return None, dx.new_empty(0)

@@ -1,5 +1,6 @@
 """The ranks that share a layer."""
 
+import math
 from typing import Any, TypeAlias, TypeVar, Union
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from stretto.comm.mesh import gather
 from stretto.errors import StrettoError
 from stretto.ops.moves import Move, move
 
@@ -48,9 +50,13 @@ class Group:
             dist.broadcast_object_list(values, group=self.process_group, group_src=0)
         return values[0]
 
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        return gather(value, self.process_group if self.size > 1 else None)
+
 
 def partition(size: int, parts: int, unit: int = 1) -> list[range]:
     """Cut `range(size)` at multiples of `unit` into near-equal parts, the longer ones first."""
-    each, extra = divmod(-(-size // unit), parts)
+    each, extra = divmod(math.ceil(size / unit), parts)
     cuts = [min(size, (i * each + min(i, extra)) * unit) for i in range(parts + 1)]
     return [range(cuts[i], cuts[i + 1]) for i in range(parts)]

@@ -1,6 +1,6 @@
-"""Ways to run one round trip: reduce-scatter, some work on the shard, all-gather.
+"""Ways to run the collectives of an exchange: reduce-scatter, some work on the shard, all-gather.
 
-A link starts the trip and returns a function that waits for it. `x [tokens, hidden]` is partial,
+A link starts the exchange and returns a function that waits for it. `x [tokens, hidden]` is partial,
 with tokens a multiple of the group's size. `middle` turns the summed shard into the shard to
 gather, and into extra results that stay on this rank.
 """
@@ -28,24 +28,28 @@ Middle = Callable[[Tensor], tuple[Tensor, Any]]
 Wait = Callable[[], tuple[Tensor, Any]]
 
 # torch 2.13 renamed these two.
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+def is_gloo(x: Tensor, group: dist.ProcessGroup | None) -> bool:
+    return x.is_cpu and "gloo" in dist.get_backend(group)
 
 
 @dataclass(frozen=True)
 class Link:
     group: Group
     wire: str = "exact"
-    background: bool = True  # False runs the whole trip before `start` returns
+    background: bool = True  # False runs the whole exchange before `start` returns
 
     def start(self, x: Tensor, middle: Middle, dtype: torch.dtype, name: str) -> Wait:
-        """Start a trip whose gathered result has type `dtype`."""
+        """Start an exchange whose gathered result has type `dtype`."""
         x = x.contiguous()
         if torch.is_grad_enabled() or is_tracing() or x.is_meta:
             result = self._differentiably(x, middle, dtype)
             return lambda: result
-        if x.is_cpu and "gloo" in dist.get_backend(self.group.process_group):
-            return self._on_thread(_SocketTrip(self, x, middle, dtype, name).finish)
+        if is_gloo(x, self.group.process_group):
+            return self._on_thread(_GlooExchange(self, x, middle, dtype, name).finish)
         return self._on_stream(x.device, lambda: self._by_collectives(x, middle, dtype, name))
 
     def _differentiably(self, x: Tensor, middle: Middle, dtype: torch.dtype) -> tuple[Tensor, Any]:
@@ -67,19 +71,19 @@ class Link:
                 total = int8.decode_sum(received, own.numel()).view_as(own).add_(own)
             else:
                 total = torch.empty_like(own)
-                _reduce_scatter(total, x, group=group)
+                reduce_scatter(total, x, group=group)
         shard, extras = middle(total.to(x.dtype))
         with labelled(f"{name}: all-gather"):
             sent = int8.encode(shard.view(1, -1)) if self.wire == "int8" else shard.to(dtype)
             received = sent.new_empty(size * len(sent), sent.shape[1])
-            _all_gather(received, sent, group=group)
+            all_gather(received, sent, group=group)
             if self.wire == "int8":
                 received = int8.decode(received, own.numel(), dtype).view(x.shape)
         return received, extras
 
-    def _on_stream(self, device: torch.device, trip: Wait) -> Wait:
+    def _on_stream(self, device: torch.device, work: Wait) -> Wait:
         if not self.background:
-            result = trip()
+            result = work()
             return lambda: result
         backend = torch.get_device_module(device)
         if device not in self.group.streams:
@@ -89,38 +93,38 @@ class Link:
         # This wait also lets the side stream reuse memory that the main stream read and freed.
         side.wait_stream(backend.current_stream(device))
         with backend.stream(side):
-            result = trip()
+            result = work()
             done.record(side)
 
-        def wait(inputs: Wait = trip) -> tuple[Tensor, Any]:  # holding `trip` keeps its inputs allocated
+        def wait(inputs: Wait = work) -> tuple[Tensor, Any]:  # holding `work` keeps its inputs allocated
             done.wait(backend.current_stream(device))
             return result
 
         return wait
 
-    def _on_thread(self, trip: Wait) -> Wait:
+    def _on_thread(self, work: Wait) -> Wait:
         if not self.background:
-            result = trip()
+            result = work()
             return lambda: result
         inference = torch.is_inference_mode_enabled()
 
         def run() -> tuple[Tensor, Any]:
             with torch.inference_mode(inference), torch.no_grad():
-                return trip()
+                return work()
 
         return _workers.submit(run).result
 
 
-# A thread for each trip in flight. All ranks start trips in one order, so even a full pool moves on.
+# A thread for each exchange in flight. All ranks start exchanges in one order, so even a full pool moves on.
 _workers = ThreadPoolExecutor(16, "stretto-exchange")
 
 
-# Messages are matched by tag, so trips may finish in any order and beside any other collective.
-_trips: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+# Messages are matched by tag, so exchanges may finish in any order and beside any other collective.
+_counters: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
-class _SocketTrip:
-    """A trip as tagged Gloo messages. Gloo's own reduce-scatter sends twice the bytes."""
+class _GlooExchange:
+    """An exchange as tagged Gloo messages. Gloo's own reduce-scatter sends twice the bytes."""
 
     def __init__(self, link: Link, x: Tensor, middle: Middle, dtype: torch.dtype, name: str) -> None:
         group: Any = link.group.process_group
@@ -128,7 +132,7 @@ class _SocketTrip:
         self.group, self.middle, self.dtype, self.name = group, middle, dtype, name
         self.rank, self.int8 = rank, link.wire == "int8"
         self.peers = [(rank + step) % size for step in range(1, size)]
-        self.tag = 2**30 + 2 * (next(_trips.setdefault(group, itertools.count())) % 2**20)
+        self.tag = 2**30 + 2 * (next(_counters.setdefault(group, itertools.count())) % 2**20)
         shards = x.view(size, -1)
         self.own = shards[rank].view(-1, x.shape[1])
         sent = [int8.encode(shards[peer]) if self.int8 else shards[peer] for peer in self.peers]

@@ -46,6 +46,7 @@ class GPT(LanguageModel):
         *,
         offsets: Offsets = None,
         reduction: str = "mean",
+        losses: list[Tensor] | None = None,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
@@ -71,7 +72,7 @@ class GPT(LanguageModel):
         if input_ids is not None and labels is not None and not (self.training or torch.is_grad_enabled()):
             outputs = self._loss_and_logits(input_ids, labels, offsets, reduction)  # metrics need both
         else:
-            result = super().forward(tokens, labels, offsets=offsets, reduction=reduction)
+            result = super().forward(tokens, labels, offsets=offsets, reduction=reduction, losses=losses)
             outputs = {"logits" if labels is None else "loss": result}
         if num_items_in_batch is not None:
             outputs["loss"] = outputs["loss"] / torch.as_tensor(num_items_in_batch).clamp(min=1)
@@ -93,13 +94,14 @@ class GPT(LanguageModel):
     def _loss_and_logits(
         self, ids: Tensor, labels: Tensor, offsets: Offsets, reduction: str
     ) -> dict[str, Tensor]:
-        logits = super().forward(ids, offsets=offsets, reduction=reduction)
+        auxiliary: list[Tensor] = []
+        logits = super().forward(ids, offsets=offsets, reduction=reduction, losses=auxiliary)
         if labels.shape != ids.shape:
             raise StrettoError(f"labels must be {list(ids.shape)}, like input_ids, not {list(labels.shape)}.")
         check_ids(labels, self.config.vocab_size, "label", IGNORED)
         targets = next_tokens(labels, Packing.of(ids.shape[0], ids.shape[1], offsets)).to(logits.device)
         wide = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
-        total = F.cross_entropy(wide, targets, ignore_index=IGNORED, reduction="sum")
+        total = F.cross_entropy(wide, targets, ignore_index=IGNORED, reduction="sum") + sum(auxiliary)
         count = (targets != IGNORED).sum().clamp(min=1)
         return {"loss": total / count if reduction == "mean" else total, "logits": logits}
 

@@ -33,7 +33,7 @@ def _evaluate(config: EvaluateConfig, mesh: Mesh) -> float:
         ids, labels = batch.ids.to(mesh.device), batch.labels.to(mesh.device)
         return model(ids, labels, offsets=batch.offsets, reduction="sum")
 
-    scorer = scoring(model, config.train.graphs) if is_builtin(model) else nullcontext(of_own_class)
+    scorer = scoring(model, mesh, config.train.graphs) if is_builtin(model) else nullcontext(of_own_class)
     with scorer as score:
         loss = mean_loss(score, rows, config.train.micro_batch, mesh)
     perplexity = torch.tensor(loss, dtype=torch.float64).exp()  # math.exp would raise where this gives inf

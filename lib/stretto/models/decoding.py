@@ -13,7 +13,7 @@ from stretto.errors import StrettoError
 from stretto.nn.vocabulary import check_ids
 from stretto.overlap import Context, Packing, Slice
 from stretto.overlap.slices import Past
-from stretto.overlap.steps import Step, run_plainly
+from stretto.overlap.steps import Runner, Step, StepResult
 
 LONG = 512  # tokens in each slice from which a compiled model reads prompts with compiled steps
 
@@ -88,15 +88,15 @@ class _CachedSlice(Slice):
         return self.cache.store(self.layer, self.rows, self.positions, k, v)
 
 
-def _run(step: Step, x: Tensor, h: Tensor | None, slice: _CachedSlice, past: Past) -> Any:
+def _run(step: Step, x: Tensor, h: Tensor | None, slice: _CachedSlice, past: Past, loans: Any) -> StepResult:
     slice.layer += 1
     if slice.prompt is None or slice.layer >= slice.whole_steps:
-        return run_plainly(step, x, h, slice, past)
+        return Runner()(step, x, h, slice, past)
     # The cache is filled afterwards, so that all layers share one compiled step.
-    y, h, present = slice.prompt.run(step, x, h, slice.prompt, past)
-    if present:
-        slice.store(*(x[slice.earlier :] for x in present))
-    return y, h, present
+    result = slice.prompt.run(step, x, h, slice.prompt, past)
+    if result.present:
+        slice.store(*(x[slice.earlier :] for x in result.present))
+    return result
 
 
 class _CachedContext(_Cacheable):
@@ -175,7 +175,7 @@ class _Decoder:
 
     @torch.no_grad()
     def __init__(self, model: Any, lengths: list[int], most: int) -> None:
-        model.decoder.adopt()
+        model.decoder.inspect()
         self.model, self.device, self.cache = model, model.device, Cache(lengths, most)
         self.dropouts = [m for m in model.modules() if isinstance(m, torch.nn.Dropout) and m.p and m.training]
         self.rows = torch.arange(len(lengths), device=self.device)

@@ -1,7 +1,9 @@
 """A batch of ids and labels, checked and planned on the host, ready on the device."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,29 @@ from stretto.overlap import Packing, Slice
 from stretto.overlap.slices import upload
 from stretto.runtime.private import is_tracing
 
+FEWEST_DOCUMENTS = 63  # that a slice has room for, once rows hold several
+
+
+class StaticShapes(NamedTuple):
+    """Sizes to pad every slice to, so that batches with other documents and targets fit one CUDA graph.
+
+    They grow in few steps, and the larger of two is right for the batches of both.
+    """
+
+    documents: int  # 0 if each row is one document
+    target_eighths: int  # of a slice's tokens
+
+    @classmethod
+    def of(cls, packing: Packing, cuts: Sequence[int], labels: Tensor) -> "StaticShapes":
+        documents = packing.most_documents(cuts)
+        room = max(FEWEST_DOCUMENTS, 2 ** documents.bit_length() - 1) if documents else 0
+        by_slice = next_tokens(labels.cpu(), packing).tensor_split(list(cuts[1:-1]))
+        return cls(room, max(1, *(math.ceil(int((ids != IGNORED).sum()) / _eighth(ids)) for ids in by_slice)))
+
+
+def _eighth(ids: Tensor) -> int:
+    return math.ceil(len(ids) / 8)
+
 
 @dataclass
 class Targets:
@@ -21,17 +46,17 @@ class Targets:
     rows: Tensor | None
 
     @classmethod
-    def of(cls, ids: Tensor, device: torch.device, steady: bool) -> "Targets":
-        """Leave out masked tokens, so that they get no logits. `steady` pads to one of 8 sizes."""
+    def of(cls, ids: Tensor, device: torch.device, static: StaticShapes | None) -> "Targets":
+        """Leave out masked tokens, so that they get no logits."""
         if ids.is_meta or is_tracing():
             return cls(ids.to(device), None)
         rows = (ids != IGNORED).nonzero()[:, 0]
-        padding = -max(len(rows), 1) % -(-len(ids) // 8) + (not len(rows)) if steady else 0
-        if len(rows) + padding >= 0.97 * len(ids):  # too few to be worth a copy
+        size = static.target_eighths * _eighth(ids) if static else len(rows)
+        if size >= 0.97 * len(ids):  # too few are left out to be worth a copy
             return cls(upload(ids, device), None)
+        padding = 0, size - len(rows)
         return cls(
-            upload(F.pad(ids[rows], (0, padding), value=IGNORED), device),
-            upload(F.pad(rows, (0, padding)), device),
+            upload(F.pad(ids[rows], padding, value=IGNORED), device), upload(F.pad(rows, padding), device)
         )
 
 
@@ -43,7 +68,6 @@ class Inputs:
     slices: list[Slice]
     targets: list[Targets]  # one for each slice, or none
     count: Tensor | None  # of targets, but at least 1
-    scale: Tensor | None = None  # the summed loss's gradient, if a backward pass is sure to follow
 
     def tensors(self) -> Iterator[Tensor]:
         """The device tensors, in a fixed order."""

@@ -1,7 +1,6 @@
 """A GPT-style language model made of the layers in this package."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from stretto.comm import Group, GroupLike, Partial
 from stretto.errors import StrettoError, require_choice
 from stretto.models import decoding
 from stretto.models.config import GPTConfig
-from stretto.models.inputs import Inputs, Targets, next_tokens
+from stretto.models.inputs import Inputs, StaticShapes, Targets, next_tokens
 from stretto.nn.blocks import DecoderBlock, DecoderBlockBase, DecoderBlockJ
 from stretto.nn.builtin import builtin
 from stretto.nn.decoder import ParallelContextDecoder
@@ -20,9 +19,11 @@ from stretto.nn.norm import LayerNorm, RMSNorm
 from stretto.nn.rotary import Rotary
 from stretto.nn.sublayers import Attention, FeedForward
 from stretto.nn.vocabulary import IGNORED, VocabParallelEmbedding, VocabParallelHead, check_ids
+from stretto.ops.cross_entropy import GradientSum
 from stretto.overlap import Packing, Slice
+from stretto.overlap.gradients import WeightGradients
 from stretto.overlap.slices import Offsets, upload
-from stretto.runtime.private import is_tracing
+from stretto.runtime.private import is_tracing, never_compiled
 
 
 def _norm(config: GPTConfig, **factory: Any) -> nn.Module:
@@ -128,25 +129,22 @@ class LanguageModel(nn.Module):
         *,
         offsets: Offsets = None,
         reduction: str = "mean",
+        losses: list[Tensor] | None = None,
     ) -> Tensor:
         """`ids [batch, seq]` -> logits `[batch, seq, vocab]`, or with `labels` the loss, on every rank.
 
         `offsets` are where documents start in the flattened batch, from 0 to the number of tokens.
-        Inputs may stay on the host, which spares a GPU a synchronisation.
+        Inputs may stay on the host, which spares a GPU a synchronisation. Sublayers' auxiliary losses
+        are added to the summed loss; where logits are returned, they are appended to `losses`.
         """
         require_choice("reduction", reduction, ("mean", "sum"))
         inputs = ids if isinstance(ids, Inputs) else self.prepare(ids, labels, offsets)
-        x = self.embed(inputs.ids.flatten(), inputs.slices)
         if inputs.count is None:
-            return self.head(self.decoder(x, slices=inputs.slices).unflatten(0, inputs.ids.shape))
-
-        def loss(i: int, x: Tensor) -> Tensor:
-            targets = inputs.targets[i]
-            x = x if targets.rows is None else x.index_select(0, targets.rows)
-            promise = {} if inputs.scale is None else {"scale": inputs.scale}  # a user's head takes none
-            return self.head(x, targets.ids, replicated=True, **promise)
-
-        total = torch.stack(self.decoder(x, slices=inputs.slices, head=loss)).sum()
+            x = self.decoder(
+                self.embed(inputs.ids.flatten(), inputs.slices), slices=inputs.slices, losses=losses
+            )
+            return self.head(x.unflatten(0, inputs.ids.shape))
+        total = self._summed_loss(inputs, None)
         return total / inputs.count if reduction == "mean" else total
 
     def loss(
@@ -155,30 +153,50 @@ class LanguageModel(nn.Module):
         """Cross-entropy of each next token. `labels` are unshifted, -100 is ignored; no targets give 0."""
         return self(ids, labels, offsets=offsets, reduction=reduction)
 
-    def add_gradient(self, inputs: Inputs, scale: Tensor) -> Tensor:
-        """A forward and a backward pass for `scale` times the summed loss, which is returned."""
-        loss = self(replace(inputs, scale=scale), reduction="sum") * scale
+    def add_gradient(self, inputs: Inputs, gradients: WeightGradients) -> Tensor:
+        """A forward and a backward pass for `gradients.scale` times the summed loss, which is returned."""
+        loss = self._summed_loss(inputs, gradients) * gradients.scale
         loss.backward()
         return loss.detach()
 
-    @torch._disable_dynamo
+    def _summed_loss(self, inputs: Inputs, gradients: WeightGradients | None) -> Tensor:
+        promise = {}  # a user's head takes none
+        if gradients and self.head.weight.requires_grad:
+            promise["into"] = GradientSum(gradients.sums[self.head.weight], gradients.scale)
+
+        def loss(i: int, x: Tensor) -> Tensor:
+            targets = inputs.targets[i]
+            x = x if targets.rows is None else x.index_select(0, targets.rows)
+            return self.head(x, targets.ids, replicated=True, **promise)
+
+        x = self.embed(inputs.ids.flatten(), inputs.slices)
+        auxiliary: list[Tensor] = []
+        by_slice = self.decoder(x, slices=inputs.slices, head=loss, losses=auxiliary, gradients=gradients)
+        return torch.stack([*by_slice, *auxiliary]).sum()
+
+    def static_shapes(self, labels: Tensor, offsets: Offsets) -> StaticShapes:
+        """The smallest that hold this batch."""
+        packing = Packing.of(labels.shape[0], labels.shape[1], offsets)
+        return StaticShapes.of(packing, self.decoder.cuts(packing.rows), labels)
+
+    @never_compiled
     def prepare(
-        self, ids: Tensor, labels: Tensor | None, offsets: Offsets = None, steady: bool = False
+        self, ids: Tensor, labels: Tensor | None, offsets: Offsets = None, static: StaticShapes | None = None
     ) -> Inputs:
-        """The host's part of `forward`. `steady` pads, so that most batches share their shapes."""
+        """The host's part of `forward`."""
         if ids.dim() != 2 or (labels is not None and labels.shape != ids.shape):
             shapes = " and ".join(str(list(x.shape)) for x in (ids, labels) if x is not None)
             raise StrettoError(f"ids and labels must both be [batch, seq], not {shapes}.")
         check_ids(ids, self.config.vocab_size, "token id")
         packing, device = Packing.of(ids.shape[0], ids.shape[1], offsets), self.device
         self.check_length(packing.longest)
-        slices = self.decoder.cut(packing, device, steady)
+        slices = self.decoder.cut(packing, device, static.documents if static else 0)
         if labels is None:
             return Inputs(upload(ids, device), slices, [], None)
         labels = labels if labels.is_meta or is_tracing() else labels.cpu()
         check_ids(labels, self.config.vocab_size, "label", IGNORED)
         following = next_tokens(labels, packing)
-        targets = [Targets.of(part, device, steady) for part in following.split([len(s) for s in slices])]
+        targets = [Targets.of(part, device, static) for part in following.split([len(s) for s in slices])]
         return Inputs(
             upload(ids, device), slices, targets, upload((following != IGNORED).sum().clamp(min=1), device)
         )

@@ -1,6 +1,5 @@
 """Context decoders: a whole prompt or training batch through a stack of blocks in one pass."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -11,17 +10,19 @@ from torch import Tensor, nn
 from stretto.comm import Group, GroupLike, Partial
 from stretto.comm.links import WIRES, Link
 from stretto.errors import StrettoError, require_choice
-from stretto.nn.blocks import DecoderBlockBase, packing_of
+from stretto.nn.blocks import DecoderBlockBase
 from stretto.nn.builtin import builtin
-from stretto.nn.linear import ParallelLinear, QKVParallelLinear
-from stretto.nn.passes import forward_pass
+from stretto.nn.costs import horizon
+from stretto.nn.guards import Guards
+from stretto.nn.passes import Pass
 from stretto.nn.rotary import Rotary
 from stretto.nn.sharding import group_of
 from stretto.nn.sublayers import rate
 from stretto.overlap import Packing, Slice, split_batch, split_seq
+from stretto.overlap.gradients import WeightGradients
 from stretto.overlap.slices import Offsets
-from stretto.overlap.steps import RECOMPUTE, Runner, runner
-from stretto.runtime.private import compiler_settings
+from stretto.overlap.steps import RECOMPUTE, Runner
+from stretto.runtime.private import compiler_settings, never_compiled
 
 Head = Callable[[int, Tensor], Tensor]
 
@@ -30,7 +31,7 @@ Head = Callable[[int, Tensor], Tensor]
 class ContextDecoder(nn.Module):
     """Runs `blocks`, then `norm`, with blocking collectives.
 
-    `recompute` frees activations: "cheap" keeps only matrix products and attention, "full" only each
+    `recompute` frees activations: "cheap" keeps only matmuls and attention, "full" only each
     sublayer's input. `compiled` is True or the name of a `torch.compile` back end, and suits batches
     of one shape. `dropout` acts on the input.
     """
@@ -55,6 +56,7 @@ class ContextDecoder(nn.Module):
         self.norm, self.dropout = norm, nn.Dropout(dropout)
         self.group = group_of(self.blocks) if group is None else Group(group)
         self.wire, self.recompute, self.compiled = wire, recompute, compiled
+        self.guards = Guards()
         block: Any
         for block in self.blocks:
             if block.group.process_group is not self.group.process_group:
@@ -64,85 +66,93 @@ class ContextDecoder(nn.Module):
     def backend(self) -> str | None:
         return "inductor" if self.compiled is True else self.compiled or None
 
-    def adopt(self) -> None:
+    def inspect(self) -> None:
         """Catch up with blocks and layers that were swapped in."""
         for block in self.blocks:
-            block.adopt(self.group)
+            block.inspect(self.group)
 
     def cuts(self, rows: Sequence[int]) -> list[int]:
         """Where to cut tokens whose rows start at the offsets `rows`."""
         return [0, rows[-1]]
 
-    def cut(self, packing: Packing, device: torch.device, steady: bool = False) -> list[Slice]:
-        return packing.cut(self.cuts(packing.rows), device, steady)
+    def cut(self, packing: Packing, device: torch.device, room: int = 0) -> list[Slice]:
+        return packing.cut(self.cuts(packing.rows), device, room)
 
     def forward(
         self,
         x: Tensor | Partial,
         offsets: Offsets = None,
         *,
+        losses: list[Tensor] | None = None,
         slices: Sequence[Slice] | None = None,
         head: Head | None = None,
+        gradients: WeightGradients | None = None,
     ) -> Any:
         """`x [batch, seq, hidden]` or `[tokens, hidden]`, to the same shape.
 
         `offsets` are where documents start in the flattened batch, from 0 to the number of tokens.
+        What sublayers give to `context.add_loss` is appended to `losses`, summed over all tokens.
 
         To overlap a model's two ends as well, pass an embedding's `Partial` as `x`, and a function
         `head(i, x_i)`. It gets each slice as it arrives, replicated, and its results are returned
-        in a list. `slices` are the result of `cut`, if the caller needed them first.
+        in a list. `slices` are the result of `cut`, if the caller needed them first. `gradients` is
+        the trainer's queue, for built-in blocks alone.
         """
         backend = self.backend or ("inductor" if torch.compiler.is_compiling() else None)
-        return self._forward(x, offsets, slices, head, backend)
+        return self._forward(x, offsets, losses, slices, head, gradients, backend)
 
-    @torch._disable_dynamo  # the steps are compiled one by one, between the collectives
+    @never_compiled  # the steps are compiled one by one, between the collectives
     def _forward(
         self,
         x: Tensor | Partial,
         offsets: Offsets,
+        losses: list[Tensor] | None,
         slices: Sequence[Slice] | None,
         head: Head | None,
+        gradients: WeightGradients | None,
         backend: str | None,
     ) -> Any:
-        run = slices[0].run if slices else None
-        if run is None:
-            self.adopt()
-        partial = isinstance(x, Partial)
-        tensor = x.term if isinstance(x, Partial) else x
-        slices = slices or self.cut(packing_of(tensor, offsets), tensor.device)
-        tokens = tensor.flatten(0, -2)
+        partial, tensor = (True, x.term) if isinstance(x, Partial) else (False, x)
+        slices = slices or self.cut(Packing.of_states(tensor, offsets), tensor.device)
+        tokens, decoding = tensor.flatten(0, -2), slices[0].run
+        if not decoding:
+            self.inspect()
         # Without a head the result is ordinary, and the final norm is an ordinary module.
         norm = self.norm if head else None
+        this = Pass(
+            [self.blocks, self.dropout, *([norm] if norm else [])],
+            [step for block in self.blocks for step in block.steps()],
+            slices,
+            Link(self.group, self.wire, background=len(slices) > 1),
+            decoding or self.runner(slices, tensor.dtype, backend),
+            self.guards,
+            gradients,
+        )
         with (
             compiler_settings() if backend else nullcontext(),
-            forward_pass(
-                [self.blocks, self.dropout, *([norm] if norm else [])],
-                [step for block in self.blocks for step in block.steps()],
-                slices,
-                run or self.runner(slices, tensor.dtype, backend),
-                Link(self.group, self.wire, background=len(slices) > 1),
-                from_partial=partial,
-                to_replicated=head is not None,
-                final_norm=norm,
-            ) as schedule,
+            this.forward(from_partial=partial, to_replicated=head is not None, final_norm=norm) as schedule,
         ):
-            tickets = schedule.enter(Partial(tokens) if partial else tokens, rate(self.dropout))
+            handles = schedule.enter(Partial(tokens) if partial else tokens, rate(self.dropout))
             for block in self.blocks:
-                tickets = block(tickets, schedule=schedule)
-            if head:
-                late = norm if norm and not schedule.applies_final_norm else None
-                return [head(i, late(y) if late else y) for i, y in enumerate(schedule.leave(tickets))]
-            y = torch.cat(list(schedule.leave(tickets))).view(tensor.shape)
+                handles = block(handles, schedule=schedule)
+            late = norm if norm and not schedule.applies_final_norm else None
+            results = [
+                head(i, late(y) if late else y) if head else y for i, y in enumerate(schedule.leave(handles))
+            ]
+        this.hand_over_losses(losses)
+        if head:
+            return results
+        y = torch.cat(results).view(tensor.shape)
         return y if self.norm is None else self.norm(y)
 
     def runner(self, slices: Sequence[Slice], dtype: torch.dtype, backend: str | None) -> Runner:
         """How to run a step on these slices."""
         if backend or self.recompute != "none":  # neither may leave anything behind in a slice
-            within = (module for block in self.blocks for module in block.adopted)
+            within = (module for block in self.blocks for module in block.inspected)
             for rotary in {m.key: m for m in within if isinstance(m, Rotary)}.values():
                 for slice in slices:
                     rotary.table(slice, dtype)
-        return runner(self.recompute if torch.is_grad_enabled() else "none", backend)
+        return Runner(self.recompute if torch.is_grad_enabled() else "none", backend)
 
 
 @builtin
@@ -165,17 +175,8 @@ class ParallelContextDecoder(ContextDecoder):
         if slices is not None and not (isinstance(slices, int) and slices >= 1):
             raise StrettoError(f"slices must be a whole number from 1 up, not {slices!r}.")
         self.slices = slices or min(2, self.group.size)
-        self.horizon = _horizon(self.blocks)
+        self.horizon = horizon(self.blocks)
 
     def cuts(self, rows: Sequence[int]) -> list[int]:
         split = split_batch if len(rows) - 1 >= self.slices else split_seq
         return split(rows, self.slices, self.horizon)
-
-
-def _horizon(blocks: nn.Module) -> float:
-    """The length at which causal attention costs as much as the matrix products."""
-    linears = [m for m in blocks.modules() if isinstance(m, ParallelLinear)]
-    width = sum(m.heads * m.head_size for m in linears if isinstance(m, QKVParallelLinear))
-    # A token costs 2 flops a weight, and 2 a query feature for each token of its row. Attention
-    # kernels reach about half the rate of matrix products.
-    return sum(m.in_features * m.out_features for m in linears) / (2 * width) if width else math.inf

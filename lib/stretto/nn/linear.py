@@ -1,13 +1,13 @@
 """Linear layers whose weights are split over a group.
 
-On their own they take and return ordinary tensors and wait for their collectives. A block that
-adopts them does the collectives in their place, overlapped.
+On their own they take and return ordinary tensors and wait for their collectives. While a block's
+step calls them, the exchanges around that step do the collectives in their place, overlapped.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,11 +23,18 @@ from stretto.nn.sharding import Placement, ShardedModule
 from stretto.ops import fp8
 from stretto.ops.linear import linear
 from stretto.ops.moves import JOIN, SHARE, SUM
-from stretto.overlap.deferred import DeferredWeight, can_defer
+from stretto.overlap.gradients import QueuedWeight
+from stretto.overlap.scope import in_step
+
+
+class Matrix(NamedTuple):
+    name: str
+    parts: list[Tensor]  # this rank's share, stacked by rows
+    size: int  # values over all ranks
 
 
 class ParallelLinear(ShardedModule):
-    """What the column- and row-parallel layers have in common: the local product."""
+    """What the column- and row-parallel layers have in common: the local matmul."""
 
     weight: Tensor
     bias: Tensor | None
@@ -37,11 +44,8 @@ class ParallelLinear(ShardedModule):
     def __init__(self, in_features: int, out_features: int, group: GroupLike) -> None:
         super().__init__(group)
         self.in_features, self.out_features = in_features, out_features
-        self.in_block = False
         self.fp8 = False
         self.lora_scale = 0.0
-        self.deferred: DeferredWeight | None = None
-        self.gradient_sum: Tensor | None = None
         self.register_parameter("bias", None)
 
     def add_lora(self, rank: int, alpha: float) -> None:
@@ -51,46 +55,43 @@ class ParallelLinear(ShardedModule):
             rank, (3 * self.in_features) ** -0.5, device=self.weight.device, dtype=self.weight.dtype
         )
 
-    def add_gradients_to(self, total: Tensor) -> None:
-        """Let the products add the weight's gradient to `total`, past autograd and the weight's hooks.
-
-        Whatever reaches `weight.grad` all the same, as it does in fp8, is still to be added.
-        """
-        if "shared_weight" not in self.placements:  # a product would span two parameters
-            self.gradient_sum = total
-
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        """Products made within get their weight gradient after everything else made within."""
-        # FSDP2 and ZeRO-3 may lend the weight only for each call, and expect its gradient by that call's end.
-        present = type(self.weight) is nn.Parameter and not hasattr(self.weight, "ds_id")
-        if present and self.weight.requires_grad and not self.fp8 and not self.weight.is_meta:
-            self.deferred = DeferredWeight(self._local("weight"), self.gradient_sum)
-        try:
-            yield
-        finally:
-            self.deferred = None
+    def trained_matrices(self) -> list[Matrix]:
+        """Those whose gradient is one matmul. In fp8 the weight's is part of that kernel instead."""
+        names = [*([] if self.fp8 else ["weight"]), *(["lora_a", "lora_b"] if self.lora_scale else [])]
+        return [
+            Matrix(name, self._parts(name), math.prod(self.placements[name].shape))
+            for name in names
+            if getattr(self, name).requires_grad
+        ]
 
     def _place_lora(self, rank: int, std: float, **factory: Any) -> None:
         raise NotImplementedError
 
-    def _local(self, name: str) -> Any:
-        return getattr(self, name)
+    def _parts(self, name: str) -> list[Tensor]:
+        """The parameters that, stacked by rows, make up this rank's share of `name`."""
+        return [getattr(self, key) for key in (name, f"shared_{name}") if key in self.placements]
 
-    def _product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self.deferred and can_defer():
-            y = self.deferred.linear(x, bias)
-        elif self.fp8:
-            y = fp8.linear(x, self._local("weight"), bias)
-        else:
-            y = linear(x, self._local("weight"), bias, self.gradient_sum)
+    def _local(self, name: str) -> Any:
+        own = getattr(self, name)
+        return torch.cat(self._parts(name)) if f"shared_{name}" in self.placements else own
+
+    def _matmul(self, x: Tensor, name: str, bias: Tensor | None = None) -> Tensor:
+        if isinstance(queued := getattr(self, name), QueuedWeight):
+            return queued.linear(x, bias)
+        return linear(x, self._local(name), bias)
+
+    def _affine(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = fp8.linear(x, self._local("weight"), bias) if self.fp8 else self._matmul(x, "weight", bias)
         if not self.lora_scale:
             return y
-        low = F.linear(x, self.lora_a).flatten(0, -2)
-        return torch.addmm(y.flatten(0, -2), low, self._local("lora_b").T, alpha=self.lora_scale).view_as(y)
+        return y + self._matmul(self._matmul(x, "lora_a") * self.lora_scale, "lora_b")
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, tp={self.group.size}"
+
+
+def parallel_linears(modules: Iterable[nn.Module]) -> list[ParallelLinear]:
+    return [layer for module in modules for layer in module.modules() if isinstance(layer, ParallelLinear)]
 
 
 @builtin
@@ -117,7 +118,7 @@ class ColumnParallelLinear(ParallelLinear):
         super().__init__(in_features, out_features, group)
         if out_features % parts:
             raise StrettoError(f"parts={parts} must divide out_features={out_features}.")
-        self.gather_output = gather_output
+        self.gather_output, self.unit = gather_output, unit
         self.spans = self._deal(unit, parts)
         self._place_rows("weight", (in_features,), std, **factory)
         if bias:
@@ -143,12 +144,12 @@ class ColumnParallelLinear(ParallelLinear):
         self._place_rows("lora_b", (rank,), 0.0, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.in_block:
-            return self._product(x, self._local("bias"))
+        if in_step(self):
+            return self._affine(x, self._local("bias"))
         with summed_gradients(
             [self] if self.lora_scale or "shared_weight" in self.placements else [], self.group
         ):
-            y = self._product(self.group.move(x, SHARE), self._local("bias"))
+            y = self._affine(self.group.move(x, SHARE), self._local("bias"))
         return self._gather(y) if self.gather_output else y
 
     def _gather(self, y: Tensor) -> Tensor:
@@ -195,14 +196,14 @@ class RowParallelLinear(ParallelLinear):
         self.place("lora_b", self.replicated("lora_b", (self.out_features, rank)), **factory)
 
     def forward(self, x: Tensor) -> Any:
-        if self.in_block:
+        if in_step(self):
             return Partial(self._term(x))
         with summed_gradients([self], self.group):
             return self.group.move(self._term(x), SUM)
 
     def _term(self, x: Tensor) -> Tensor:
         # Only the first rank's term has the bias; the others keep it in their graph, as zeros.
-        return self._product(x, self.bias * 0 if self.bias is not None and self.group.rank else self.bias)
+        return self._affine(x, self.bias * 0 if self.bias is not None and self.group.rank else self.bias)
 
 
 def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[range, range]]:
@@ -219,7 +220,7 @@ def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[range, range
 
 @builtin
 class QKVParallelLinear(ColumnParallelLinear):
-    """Queries, keys and values in one product: `[..., in]` -> three `[..., local heads, head_size]`.
+    """Queries, keys and values in one matmul: `[..., in]` -> three `[..., local heads, head_size]`.
 
     A KV head that several ranks hold is a parameter of its own (`shared_weight`, `shared_bias`),
     because its gradient is summed and must count once in a norm.
@@ -231,6 +232,7 @@ class QKVParallelLinear(ColumnParallelLinear):
         if heads % kv_heads:
             raise StrettoError(f"kv_heads={kv_heads} must divide heads={heads}.")
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
+        options["unit"] = head_size
         self.dealt = deal_heads(heads, kv_heads, Group(options.get("group")).size)
         super().__init__(in_features, (heads + 2 * kv_heads) * head_size, bias, **options)
         self.local_heads = [len(span) // head_size for span in self.spans[self.group.rank]]
@@ -260,11 +262,6 @@ class QKVParallelLinear(ColumnParallelLinear):
             queries, spans=spans[1:], owner=rank == ranks.start, holders=Holders(ranks, self.kv_heads)
         )
         self.place(f"shared_{name}", shared, **factory)
-
-    def _local(self, name: str) -> Any:
-        if f"shared_{name}" in self.placements:
-            return torch.cat([getattr(self, name), getattr(self, f"shared_{name}")])
-        return getattr(self, name)
 
     def forward(self, x: Tensor) -> Any:
         fused = super().forward(x).unflatten(-1, (sum(self.local_heads), self.head_size))

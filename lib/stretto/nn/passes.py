@@ -1,74 +1,151 @@
-"""One forward pass through some blocks: its schedule, its aliases and its random numbers."""
+"""One micro-batch in flight through some blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from stretto.comm import Group
 from stretto.comm.links import Link
+from stretto.errors import StrettoError
+from stretto.nn.builtin import is_builtin
+from stretto.nn.costs import turns_of
+from stretto.nn.guards import Guards, StepGuard
+from stretto.nn.linear import parallel_linears
 from stretto.nn.norm import fused
 from stretto.nn.replicated import summed_gradients
-from stretto.nn.sharding import is_foreign
+from stretto.ops.moves import SUM, TRUST
 from stretto.overlap import Slice
+from stretto.overlap.balance import Balance
+from stretto.overlap.gradients import WeightGradients
 from stretto.overlap.schedule import ParallelSchedule, Schedule
-from stretto.overlap.steps import Runner, Step
-from stretto.runtime.private import is_tracing
+from stretto.overlap.scope import Loan
+from stretto.overlap.slices import Past
+from stretto.overlap.steps import Runner, Step, StepResult
+from stretto.runtime.capture import is_capturing
 
 
-@contextmanager
-def forward_pass(
-    modules: Sequence[nn.Module],
-    steps: Sequence[Step],
-    slices: Sequence[Slice],
-    run: Runner,
-    link: Link,
-    *,
-    from_partial: bool = False,
-    to_replicated: bool = False,
-    final_norm: nn.Module | None = None,
-) -> Iterator[Schedule]:
-    """The schedule for `steps`, whose parameters lie in `modules`.
+class Pass:
+    """Owns all that belongs to one forward pass, so that modules hold none of it.
 
-    It starts from an ordinary tensor and ends with one, unless told otherwise.
+    That is the aliases of replicated parameters, the stand-ins of queued weights, the random numbers and the
+    auxiliary losses. `modules` hold the parameters of `steps`. `gradients` is the trainer's queue, for the
+    built-in model; without it, autograd makes every gradient. `run` is a `Runner`, except in decoding.
     """
-    group = link.group
-    if group.size == 1:
-        yield Schedule(steps, slices, run)
-        return
-    with (
-        _own_random_numbers(modules, group, slices[0].positions.device),
-        summed_gradients(modules, group) as borrowed,
-    ):
-        # An exchange applies the next step's norm, before that step's block is called. A norm
-        # whose weights are not there yet, or whose input needs no exchange, runs in its step.
-        norms = [steps[0].norm if from_partial else None, *(step.norm for step in steps[1:]), final_norm]
-        fusible = [None if norm in borrowed else fused(norm) for norm in norms]
-        yield ParallelSchedule(steps, slices, run, link, fusible, ordinary=not to_replicated)
 
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        steps: Sequence[Step],
+        slices: Sequence[Slice],
+        link: Link,
+        run: Callable[..., StepResult],
+        guards: Guards,
+        gradients: WeightGradients | None = None,
+    ) -> None:
+        self.modules, self.steps, self.slices, self.link = modules, steps, slices, link
+        self.group, self.gradients = link.group, gradients
+        self.overlaps = link.background and self.group.size > 1
+        self.losses: list[Tensor] = []
+        self.loss_terms: list[Tensor] = []
+        self.drops = any(_drops(module) for root in modules for module in root.modules())
+        self.foreign: set[tuple[nn.Module, ...]] = set()  # the modules of each step that runs a user's code
+        if isinstance(run, Runner):
+            if gradients is None:
+                self.foreign = {step.modules for step in steps if not all(map(is_builtin, step.modules))}
+                guards.check_for_drift(modules, self.group, slices[0].positions.device)
+            run = replace(run, random=self.drops or bool(self.foreign))
+            self.guard = StepGuard(guards, run, steps, self.group, slices)
+        self.run = run
 
-@contextmanager
-def _own_random_numbers(roots: Sequence[nn.Module], group: Group, device: torch.device) -> Iterator[None]:
-    """Ranks drop different tokens and heads, and draw unequal amounts; the caller's stream stays in step."""
-    training = [module for root in roots for module in root.modules() if module.training]
-    drawn = any(isinstance(module, nn.Dropout) and module.p for module in training)
-    # A user's module may draw as well, by F.dropout for one. That shows only afterwards.
-    if not drawn and (not any(map(is_foreign, training)) or _is_capturing(device)):
-        yield
-        return
-    common = torch.default_generator.clone_state()
-    seed = int(torch.randint(2**31, (group.size,), generator=common, device="cpu")[group.rank])
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        own = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    @contextmanager
+    def forward(
+        self, from_partial: bool = False, to_replicated: bool = False, final_norm: nn.Module | None = None
+    ) -> Iterator[Schedule]:
+        """The schedule of the steps. It starts from an ordinary tensor and ends with one, unless told so."""
+        if self.group.size == 1:
+            yield Schedule(self.steps, self.slices, self._run_step)
+            return
+        aliased = () if self.gradients else self.modules  # the trainer sums once a step instead
+        with self._own_random_numbers(), summed_gradients(aliased, self.group) as borrowed:
+            # An exchange applies the next step's norm, before that step's block is called. A norm
+            # whose weights are not there yet, or whose input needs no exchange, runs in its step.
+            first, *others = (step.norm for step in self.steps)
+            norms = [first if from_partial else None, *others, final_norm]
+            fusible = [None if norm in borrowed else fused(norm) for norm in norms]
+            yield ParallelSchedule(
+                self.steps,
+                self.slices,
+                self._run_step,
+                self.link,
+                fusible,
+                not to_replicated,
+                self._balance(),
+            )
+
+    def hand_over_losses(self, losses: list[Tensor] | None) -> None:
+        """Append the auxiliary losses to the caller's list, as ordinary tensors."""
+        if losses is not None:
+            for values, how in ((self.losses, TRUST), (self.loss_terms, SUM)):
+                if values:
+                    losses.append(self.group.move(torch.stack(values).sum(), how))
+        elif any(loss.requires_grad for loss in self.losses + self.loss_terms):
+            raise StrettoError(
+                "A sublayer called context.add_loss, and nothing would train on that loss. "
+                "Pass a list as losses= and add its sum to your loss, or run under torch.no_grad()."
+            )
+
+    def _run_step(
+        self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past
+    ) -> tuple[Tensor, Tensor, Past]:
+        if step.modules in self.foreign:
+            result = self.guard.run(step, x, h, slice, past)
+        else:
+            result = self.run(step, x, h, slice, past, self._queued_weights(step, len(slice)))
+        self.losses += result.losses
+        self.loss_terms += result.loss_terms
+        return result.y, result.h, result.present
+
+    def _queued_weights(self, step: Step, tokens: int) -> list[Loan]:
+        if self.gradients is None:
+            return []
+        return [
+            Loan(
+                layer, matrix.name, self.gradients.stand_in(matrix.parts, tokens, matrix.size, self.overlaps)
+            )
+            for layer in parallel_linears(step.modules)
+            for matrix in layer.trained_matrices()
+        ]
+
+    def _balance(self) -> Balance | None:
+        if self.gradients is None or not self.overlaps:
+            return None
+        assert isinstance(self.run, Runner)
+        return Balance(
+            self.gradients, turns_of(self.steps, self.slices, self.run.recompute), len(self.slices)
         )
-        start = own.manual_seed(seed).get_state()
-        yield
-        drawn = drawn or not torch.equal(start, own.get_state())
-    if drawn:
-        torch.set_rng_state(common.get_state())
+
+    @contextmanager
+    def _own_random_numbers(self) -> Iterator[None]:
+        """Ranks drop different tokens and heads, in unequal amounts. The caller's stream stays in step."""
+        device = self.slices[0].positions.device
+        # A user's module may draw as well, by F.dropout for one. That shows only afterwards.
+        may_draw = any(module.training for modules in self.foreign for module in modules)
+        if not self.drops and (not may_draw or is_capturing(device)):
+            yield
+            return
+        common = torch.default_generator.clone_state()
+        seed = int(torch.randint(2**31, (self.group.size,), generator=common, device="cpu")[self.group.rank])
+        on_gpu = device.type == "cuda"
+        with torch.random.fork_rng([device] if on_gpu else []):
+            own = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+            start = own.manual_seed(seed).get_state()
+            yield
+            drawn = self.drops or not torch.equal(start, own.get_state())
+        if drawn:
+            torch.set_rng_state(common.get_state())
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return is_tracing() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+def _drops(module: nn.Module) -> bool:
+    return isinstance(module, nn.Dropout) and module.training and module.p > 0

@@ -1,25 +1,31 @@
-"""Summing the gradients of parameters that several ranks hold.
+"""Summing the gradients of parameters that several ranks hold, where autograd makes them.
 
 Within a block each rank sees only its share of the work, so a norm's weight, a LoRA factor or a
 shared KV head gets a partial gradient. For one forward pass, such a parameter is replaced by an
 alias whose backward sums over the group. The sum is inside autograd, so hooks, DDP and ZeRO see
-it complete, and all aliases made together share one all-reduce.
+it complete, and all aliases made together share one collective among their holders.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from stretto.comm import Group
 from stretto.comm.holders import Holders, sum_over
-from stretto.nn.sharding import is_foreign, placements_of
-from stretto.runtime.private import labelled
+from stretto.nn.sharding import placements_of
+from stretto.overlap.scope import Loan, lent
+from stretto.runtime.private import labelled, own_parameters
 
-Slot = tuple[nn.Module, str, Holders]  # a parameter's module, its key and its holders
-_EVERYONE = Holders(range(0))
+
+class _Copy(NamedTuple):
+    """A module's tensor that other ranks hold too."""
+
+    module: nn.Module
+    name: str
+    holders: Holders
 
 
 @contextmanager
@@ -29,65 +35,63 @@ def summed_gradients(roots: Iterable[nn.Module], group: Group) -> Iterator[set[n
     FSDP2 and ZeRO-3 lend parameters only for one module's call, so theirs are replaced for that
     call. Yields the modules that own such borrowed parameters.
     """
-    scopes: dict[nn.Module | None, list[Slot]] = {}
+    by_lender: dict[nn.Module | None, list[_Copy]] = {}
     for root in roots if group.size > 1 else ():
-        _collect(root, None, scopes)
+        for lender, copy in _copies(root, None, Holders(range(group.size))):
+            by_lender.setdefault(lender, []).append(copy)
     with ExitStack() as stack:
-        stack.enter_context(_aliased(scopes.pop(None, []), group))
-        for lender, slots in scopes.items():
-            _alias_during_calls(lender, slots, group, stack)  # type: ignore[arg-type]
-        yield {module for slots in scopes.values() for module, *_ in slots}
+        stack.enter_context(lent(_aliases(by_lender.pop(None, []), group)))
+        for lender, copies in by_lender.items():
+            assert lender is not None
+            _alias_during_calls(lender, copies, group, stack)
+        yield {copy.module for copies in by_lender.values() for copy in copies}
 
 
-def _collect(module: nn.Module, lender: nn.Module | None, scopes: dict[nn.Module | None, list[Slot]]) -> None:
+def is_alias(node: Any) -> bool:
+    """Whether this autograd node is that of an alias."""
+    return isinstance(getattr(node, "bucket", None), _Bucket)
+
+
+def _copies(
+    module: nn.Module, lender: nn.Module | None, everyone: Holders
+) -> Iterator[tuple[nn.Module | None, _Copy]]:
+    """Each copy under `module`, with the module during whose call alone it is there, if any."""
     if hasattr(type(module), "unshard"):  # a unit of FSDP2
         lender = module
     placements = placements_of(module)
-    for key, parameter in module._parameters.items():
-        holders = placements[key].holders if key in placements else _EVERYONE
+    for name, parameter in own_parameters(module).items():
+        holders = placements[name].holders if name in placements else everyone
         if parameter is not None and holders:
-            resident = getattr(parameter, "ds_persist", True) and parameter.shape == getattr(
-                parameter, "ds_shape", parameter.shape
-            )
-            scopes.setdefault(lender if resident else module, []).append((module, key, holders))
-    if is_foreign(module):  # a tensor set from outside, such as an encoder's output, is replicated too
-        given = [(module, key, _EVERYONE) for key, value in vars(module).items() if isinstance(value, Tensor)]
-        scopes.setdefault(None, []).extend(given)
+            whole = parameter.shape == getattr(parameter, "ds_shape", parameter.shape)
+            resident = whole and getattr(parameter, "ds_persist", True)
+            yield lender if resident else module, _Copy(module, name, holders)
+    for name, value in vars(module).items() if torch.is_grad_enabled() else ():
+        if isinstance(value, Tensor):  # one set from outside, such as an encoder's output, is replicated too
+            yield None, _Copy(module, name, everyone)
     for child in module.children():
-        _collect(child, lender, scopes)
+        yield from _copies(child, lender, everyone)
 
 
-def _alias_during_calls(lender: nn.Module, slots: list[Slot], group: Group, outer: ExitStack) -> None:
+def _alias_during_calls(lender: nn.Module, copies: list[_Copy], group: Group, outer: ExitStack) -> None:
     call = outer.enter_context(ExitStack())
     # Last in and first out, so that these run within the lender's own hooks.
-    before = lender.register_forward_pre_hook(lambda *_: call.enter_context(_aliased(slots, group)))
+    before = lender.register_forward_pre_hook(lambda *_: call.enter_context(lent(_aliases(copies, group))))
     after = lender.register_forward_hook(lambda *_: call.close(), prepend=True)
     outer.callback(before.remove)
     outer.callback(after.remove)
 
 
-@contextmanager
-def _aliased(slots: list[Slot], group: Group) -> Iterator[None]:
-    slots = [
-        (module, key, holders)
-        for module, key, holders in dict.fromkeys(slots)
-        if torch.is_grad_enabled() and getattr(module, key).requires_grad
-    ]
+def _aliases(copies: list[_Copy], group: Group) -> list[Loan]:
+    if not torch.is_grad_enabled():
+        return []
+    copies = [copy for copy in dict.fromkeys(copies) if getattr(copy.module, copy.name).requires_grad]
     bucket = _Bucket(group)
-    originals = [getattr(module, key) for module, key, _ in slots]
     # Autograd runs later nodes first, so every deposit is made before the first withdrawal.
-    aliases = [_Withdraw.apply(x, bucket, i) for i, x in enumerate(originals)]
-    for i, (module, key, holders) in enumerate(slots):
-        # An attribute hides the parameter, and ZeRO-3 still finds the real one in `named_parameters()`.
-        vars(module)[key] = aliases[i] = _Deposit.apply(aliases[i], bucket, i, holders)
-    try:
-        yield
-    finally:
-        for (module, key, _), original, alias in zip(slots, originals, aliases, strict=True):
-            if key in module._parameters:
-                del vars(module)[key]
-            elif vars(module).get(key) is alias:
-                vars(module)[key] = original
+    withdrawn = [_Withdraw.apply(getattr(copy.module, copy.name), bucket, i) for i, copy in enumerate(copies)]
+    return [
+        Loan(copy.module, copy.name, _Deposit.apply(withdrawn[i], bucket, i, copy.holders))
+        for i, copy in enumerate(copies)
+    ]
 
 
 class _Bucket:
@@ -104,6 +108,7 @@ class _Bucket:
         return self.summed.pop(index)
 
     def _sum(self) -> None:
+        assert self.group.process_group is not None
         for sets in sorted({holders.sets for _, holders in self.partial.values()}):
             grads = {i: grad for i, (grad, holders) in self.partial.items() if holders.sets == sets}
             message = torch.cat([grad.flatten() for grad in grads.values()])

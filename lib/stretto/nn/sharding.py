@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from stretto.comm import Group, GroupLike
 from stretto.comm.holders import Holders
 from stretto.errors import StrettoError
+from stretto.runtime.private import own_parameters
 
 # Random values are drawn for this many indices at a time, each lot from its own seed, so that a
 # rank can draw its share alone and any layout starts from the same weights.
@@ -94,6 +95,11 @@ class ShardedModule(nn.Module):
     def replicated(self, name: str, shape: tuple[int, ...], std: float = 0.0) -> Placement:
         return _replicated(name, shape, self.group, std)
 
+    def sharded_parameters(self) -> list[nn.Parameter]:
+        """Those of which no other rank holds the same values."""
+        parameters = own_parameters(self)
+        return [parameters[key] for key, placement in self.placements.items() if not placement.holders]
+
     def reset_parameters(self) -> None:
         for key in self.placements:
             self._reset(key)
@@ -112,8 +118,8 @@ class ShardedModule(nn.Module):
     def mark_sharded(self) -> None:
         """Set the flag by which DeepSpeed counts a parameter on this rank in its gradient norm."""
         for key, placement in self.placements.items():
-            if (parameter := self._parameters.get(key)) is not None:
-                parameter.tensor_model_parallel = placement.owner and not placement.is_replicated  # type: ignore[attr-defined]
+            if (parameter := own_parameters(self).get(key)) is not None:
+                parameter.tensor_model_parallel = placement.owner and not placement.is_replicated
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         super()._apply(*args, **kwargs)
@@ -149,18 +155,12 @@ def placements_of(module: nn.Module) -> dict[str, Placement]:
     """The placements of a module's own parameters. One that has none is replicated."""
     if not isinstance(module, ShardedModule):
         return {}
-    if module.group.size > 1 and not module.placements.keys() <= module._parameters.keys():
+    if module.group.size > 1 and not module.placements.keys() <= own_parameters(module).keys():
         raise StrettoError(
             f"The weights of a {type(module).__name__} cannot be parametrized or pruned on several ranks, "
             "because each holds only a share: remove the parametrization."
         )
     return module.placements
-
-
-def is_foreign(module: nn.Module) -> bool:
-    """Whether a module is not one that the built-in blocks are made of, so that it may do anything."""
-    kind = type(module)
-    return not (kind.__module__.startswith("stretto.") or kind in (nn.ModuleList, nn.Dropout))
 
 
 def group_of(model: nn.Module) -> Group:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.comm import Group, GroupLike, Partial
@@ -13,6 +12,7 @@ from stretto.nn.builtin import builtin
 from stretto.nn.linear import ColumnParallelLinear
 from stretto.nn.sharding import Placement, ShardedModule
 from stretto.ops.cross_entropy import GradientSum, linear_cross_entropy
+from stretto.ops.embedding import embedding
 from stretto.ops.moves import SHARE, SUM
 from stretto.runtime.private import is_tracing
 
@@ -79,21 +79,12 @@ class VocabParallelEmbedding(ShardedModule):
 
     def _term(self, ids: Tensor) -> Tensor:
         if self.group.size == 1:
-            return self._rows(ids)
+            return embedding(ids, self.weight, self.sparse)
         if not self.span:
             return self.weight.sum(0).expand(*ids.shape, -1)
         local = (ids - self.span.start).clamp(0, len(self.span) - 1)
         elsewhere = local + self.span.start != ids
-        return self._rows(local).masked_fill(elsewhere[..., None], 0)
-
-    def _rows(self, ids: Tensor) -> Tensor:
-        weight = self.weight
-        trains_narrow = weight.requires_grad and torch.is_grad_enabled() and weight.element_size() < 4
-        if not (trains_narrow and weight.is_cpu) or is_tracing():
-            return F.embedding(ids, weight, sparse=self.sparse)
-        # The CPU kernel adds a repeated id's gradients in the weight's type, where bf16 stalls at 256.
-        distinct, places = ids.unique(return_inverse=True)
-        return F.embedding(places, F.embedding(distinct, weight, sparse=self.sparse).float()).to(weight.dtype)
+        return embedding(local, self.weight, self.sparse).masked_fill(elsewhere[..., None], 0)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, tp={self.group.size}"
@@ -124,12 +115,12 @@ class VocabParallelHead(ColumnParallelLinear):
         targets: Tensor | None = None,
         *,
         replicated: bool = False,
-        scale: Tensor | None = None,
+        into: GradientSum | None = None,
     ) -> Tensor:
         """`x [..., hidden]` -> logits `[..., vocab]`, or the loss summed over `targets [...]`.
 
         A target of -100 is ignored. `replicated` is for a decoder's `head=` function: the decoder
-        sums x's gradient, and the targets are trusted. `scale` is that of `LanguageModel.add_gradient`.
+        sums x's gradient, and the targets are trusted. `into` is the trainer's, for the weight's gradient.
         """
         if not replicated:
             x = self.group.move(x, SHARE)
@@ -138,12 +129,11 @@ class VocabParallelHead(ColumnParallelLinear):
                     raise StrettoError(f"targets must be {list(x.shape[:-1])}, not {list(targets.shape)}.")
                 check_ids(targets, self.out_features, "target", IGNORED)
         if targets is None:
-            return self._gather(self._product(x, self.bias))
+            return self._gather(self._affine(x, self.bias))
         first, group = (
             self.spans[self.group.rank][0].start,
             self.group.process_group if self.group.size > 1 else None,
         )
-        into = None if scale is None or self.gradient_sum is None else GradientSum(self.gradient_sum, scale)
         return linear_cross_entropy(
             x.flatten(0, -2), self.weight, self.bias, targets.flatten().long(), first, group, into
         )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stretto.comm import Partial
 from stretto.errors import StrettoError
 from stretto.ops.attention import attention
 from stretto.runtime.private import is_tracing
@@ -52,6 +53,12 @@ class Packing:
             )
         return cls(starts, sorted({*given, *starts}))
 
+    @classmethod
+    def of_states(cls, x: Tensor, offsets: Offsets) -> "Packing":
+        if x.dim() not in (2, 3):
+            raise StrettoError(f"Expected [batch, seq, hidden] or [tokens, hidden], not {list(x.shape)}.")
+        return cls.of(len(x) if x.dim() == 3 else 1, x.shape[-2], offsets)
+
     @property
     def longest(self) -> int:
         """The number of tokens in the longest document."""
@@ -62,28 +69,45 @@ class Packing:
         offsets = np.asarray(self.documents)
         return torch.from_numpy(np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets)))
 
-    def cut(self, cuts: Sequence[int], device: torch.device, steady: bool = False) -> list["Slice"]:
-        """One slice between each two cuts. `steady` pads, so that a CUDA graph fits other documents."""
-        positions = upload(self.positions(), device)
-        return [self._slice(a, b, positions[a:b], steady) for a, b in itertools.pairwise(cuts)]
+    def most_documents(self, cuts: Sequence[int]) -> int:
+        """The most that one slice has tokens of; 0 if the rows alone say where documents start."""
+        if len(self.documents) == len(self.rows):
+            return 0
+        return max(len(self._starts_within(a, b)) + 1 for a, b in itertools.pairwise(cuts))
 
-    def _slice(self, start: int, stop: int, positions: Tensor, steady: bool) -> "Slice":
-        earlier, at_stop = (cut - self.rows[bisect.bisect_right(self.rows, cut) - 1] for cut in (start, stop))
-        first = bisect.bisect_right(self.documents, start)
-        inner = self.documents[first : bisect.bisect_left(self.documents, stop)]
+    def cut(self, cuts: Sequence[int], device: torch.device, room: int = 0) -> list["Slice"]:
+        """One slice between each two cuts. With `room` for that many documents, all shapes are static."""
+        positions = upload(self.positions(), device)
+        return [self._slice(a, b, positions[a:b], room) for a, b in itertools.pairwise(cuts)]
+
+    def _starts_within(self, start: int, stop: int) -> Sequence[int]:
+        first, last = bisect.bisect_right(self.documents, start), bisect.bisect_left(self.documents, stop)
+        return self.documents[first:last]
+
+    def _slice(self, start: int, stop: int, positions: Tensor, room: int) -> "Slice":
+        earlier, at_stop = (cut - _last_up_to(self.rows, cut) for cut in (start, stop))
+        inner = self._starts_within(start, stop)
         queries = np.array([start, *inner, stop]) - start
-        keys = np.array([self.documents[first - 1], *inner, stop]) - (start - earlier)
-        lengths = np.diff(queries)
+        keys = np.array([_last_up_to(self.documents, start), *inner, stop]) - (start - earlier)
+        lengths, row_length = np.diff(queries), int(np.diff(self.rows).max())
         equal = not earlier and lengths.min() == lengths.max()
         offsets, bounds = np.stack([queries, keys]), [lengths.max(), np.diff(keys).max(), equal]
-        if steady and not equal:
-            room = max(64, 1 << (len(queries) - 1).bit_length())
-            longest = np.diff(self.rows).max()
-            offsets = np.pad(offsets, [(0, 0), (0, room - len(queries))], mode="edge")
-            bounds = [min(longest, stop - start), longest, False]
-        on_device = upload(torch.from_numpy(offsets.astype(np.int32)), positions.device)
-        on_host = torch.from_numpy(np.array(bounds, dtype=np.int64))
-        return Slice(positions, on_device, on_host, earlier, reads_past=earlier > 0, leaves_past=at_stop > 0)
+        if room:
+            offsets = np.pad(offsets, [(0, 0), (0, room - len(lengths))], mode="edge")
+            bounds = [min(row_length, stop - start), row_length, False]
+        return Slice(
+            positions,
+            upload(torch.from_numpy(offsets.astype(np.int32)), positions.device),
+            torch.from_numpy(np.array(bounds, dtype=np.int64)),
+            earlier,
+            reads_past=earlier > 0,
+            leaves_past=at_stop > 0,
+            reach=earlier + min(earlier + stop - start, row_length),
+        )
+
+
+def _last_up_to(offsets: Sequence[int], token: int) -> int:
+    return offsets[bisect.bisect_right(offsets, token) - 1]
 
 
 @dataclass(eq=False)
@@ -97,8 +121,9 @@ class Slice:
     # Whether a row crosses its start and its end. Compiled code reads these, and so fits any `earlier`.
     reads_past: bool = False
     leaves_past: bool = False
+    reach: int = 0  # twice the keys that a token sees on average, if each row is one document
     varies: bool = False  # whether compiled code should expect other lengths
-    run: Any = None  # a runner to take the place of the decoder's, which then adopts nothing
+    run: Any = None  # a runner to take the place of the decoder's, which then inspects nothing
     tables: dict[str, Tensor] = field(default_factory=dict)  # functions of positions, shared by all layers
 
     def __len__(self) -> int:
@@ -118,12 +143,30 @@ class Context:
     def __init__(self, slice: Slice, past: Past) -> None:
         self.slice, self.past = slice, past
         self.present: Past = ()
+        self.losses: tuple[Tensor, ...] = ()
+        self.loss_terms: tuple[Tensor, ...] = ()
         self.wanted: Tensor | None = None  # the only tokens whose results are read, if not all
 
     @property
     def positions(self) -> Tensor:
         """Each token's place in its document, `[tokens]`."""
         return self.slice.positions
+
+    def add_loss(self, value: Tensor | Partial) -> None:
+        """Add an auxiliary loss: a scalar, summed over this slice's tokens, that is equal on all ranks.
+
+        Wrap one that is made from this rank's local features in `Partial`, and the ranks' terms are summed.
+        """
+        loss = value.term if isinstance(value, Partial) else value
+        if not isinstance(loss, Tensor) or loss.dim():
+            raise StrettoError(
+                "context.add_loss takes a scalar tensor: sum the loss over the slice's tokens."
+            )
+        loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        if isinstance(value, Partial):
+            self.loss_terms = (*self.loss_terms, loss)
+        else:
+            self.losses = (*self.losses, loss)
 
     def extend(self, x: Tensor) -> Tensor:
         """`x [tokens, ...]`, preceded by its values for the earlier tokens of the same row.

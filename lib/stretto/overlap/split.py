@@ -1,7 +1,7 @@
 """Where to cut packed tokens so that the slices cost about the same.
 
 A run of t tokens from a row's start costs t + t^2 / `horizon`: the horizon is the length at which
-causal attention costs as much as the matrix products. Cuts depend on row lengths alone, never on
+causal attention costs as much as the matmuls. Cuts depend on row lengths alone, never on
 documents, so that shapes stay the same from batch to batch.
 """
 

@@ -1,7 +1,8 @@
 """One step of the residual stream on one slice: plain, recomputed or compiled."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from stretto.comm import Partial
+from stretto.overlap.scope import Loan, step_scope
 from stretto.overlap.slices import Context, Past, Slice
 from stretto.runtime.private import expect_other_sizes
 
 RECOMPUTE = ("none", "cheap", "full")
-_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "stretto::product")
+# Attention with dropout is not among them: to skip it would shift the masks of all later dropout.
+_COSTLY = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "stretto::matmul", "stretto::attention")
 
 
 class Step(NamedTuple):
@@ -24,38 +27,83 @@ class Step(NamedTuple):
     norm: Callable[[Tensor], Tensor] | None
     update: Callable[[Tensor, Context], Partial]
     dropout: float
-    sublayers: tuple[nn.Module, ...] = ()  # those that the update calls
+    modules: tuple[nn.Module, ...]  # all that the norm and the update call
 
 
-# Takes x, or on one rank the previous y and the h to add it to. Returns y, that sum or None, and what later
-# slices need.
-Runner = Callable[[Step, Tensor, Tensor | None, Slice, Past], tuple[Tensor, Any, Past]]
+class StepResult(NamedTuple):
+    y: Tensor
+    h: Any  # on one rank, the residual stream that y is to be added to
+    present: Past  # what later slices need
+    losses: tuple[Tensor, ...]  # auxiliary losses that every rank has computed
+    loss_terms: tuple[Tensor, ...]  # and those of which each rank has a term
 
 
-def _update(step: Step, x: Tensor, slice: Slice, past: Past) -> tuple[Tensor, Past]:
+@dataclass(frozen=True)
+class Runner:
+    """Steps hold no collective, so recomputing one repeats none and the compiler never meets one."""
+
+    recompute: str = "none"
+    backend: str | None = None  # of torch.compile
+    random: bool = True  # False promises that no step draws random numbers, which a CUDA graph needs
+
+    def __call__(
+        self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past, loans: Sequence[Loan] = ()
+    ) -> StepResult:
+        """Takes x, or on one rank the previous y and the h to add it to."""
+        if self.backend is None:
+            # The scope lies within the checkpoint, so that a recomputation enters it again.
+            update = functools.partial(_update_in_scope, loans)
+            return StepResult(*_run(self.recompute, self.random, update, step, x, h, slice, past))
+        step = step._replace(norm=_unbound(step.norm), update=_unbound(step.update))
+        if h is not None and not h.dim():  # so that the first block needs no code of its own
+            h = torch.zeros_like(x, requires_grad=x.requires_grad)
+        _mark_lengths(slice, x, h, *past)
+        with step_scope(loans):
+            return StepResult(
+                *_compiled(self.backend)(self.recompute, True, _update, step, x, h, slice, past)
+            )
+
+
+def _run(
+    recompute: str, random: bool, update: Any, step: Step, x: Tensor, h: Tensor | None, *rest: Any
+) -> tuple[Any, ...]:
+    # Adding here lets the compiler fuse the sum with the norm. A checkpoint keeps the sum alone.
+    if h is not None:
+        x = h = h + x
+    if recompute == "none":
+        y, *others = update(step, x, *rest)
+    else:
+        options: dict[str, Any] = {"context_fn": _keep_costly} if recompute == "cheap" else {}
+        y, *others = checkpoint(
+            update, step, x, *rest, use_reentrant=False, preserve_rng_state=random, **options
+        )
+    return y, h, *others
+
+
+@functools.cache
+def _compiled(backend: str) -> Callable[..., Any]:
+    """Weights are inputs of the compiled code, so all blocks of one kind share it."""
+    return torch.compile(_run, backend=backend, dynamic=False)
+
+
+def _update(step: Step, x: Tensor, slice: Slice, past: Past) -> tuple[Any, ...]:
     context = slice.context(past)
     y = step.update(x if step.norm is None else step.norm(x), context).term
     y = F.dropout(y, step.dropout) if step.dropout else y
     # Compiled code would make and add a gradient of zeros for every result that nobody reads.
-    return y, context.present if slice.leaves_past else ()
+    return y, context.present if slice.leaves_past else (), context.losses, context.loss_terms
+
+
+def _update_in_scope(loans: Sequence[Loan], *arguments: Any) -> tuple[Any, ...]:
+    with step_scope(loans):
+        return _update(*arguments)
 
 
 def _is_costly(context: Any, op: Any, *arguments: Any, **options: Any) -> bool:
-    if op is torch.ops.stretto.attention.default:
-        # Skipping attention that draws random numbers would shift the masks of all later dropout.
-        return not arguments[-1]
-    return op.name() in _PRODUCTS
+    return op.name() in _COSTLY
 
 
-_keep_products = functools.partial(create_selective_checkpoint_contexts, _is_costly)
-
-
-def _update_cheap(*arguments: Any) -> tuple[Tensor, Past]:
-    return checkpoint(_update, *arguments, use_reentrant=False, context_fn=_keep_products)
-
-
-def _update_full(*arguments: Any) -> tuple[Tensor, Past]:
-    return checkpoint(_update, *arguments, use_reentrant=False)
+_keep_costly = functools.partial(create_selective_checkpoint_contexts, _is_costly)
 
 
 def _unbound(function: Any) -> Any:
@@ -73,32 +121,3 @@ def _mark_lengths(slice: Slice, *by_token: Tensor | None) -> None:
         for x in (slice.positions, *by_token):
             if x is not None:
                 expect_other_sizes(x, 0)
-
-
-@functools.cache
-def runner(recompute: str, backend: str | None) -> Runner:
-    """Steps hold no collective, so recomputing one repeats none and the compiler never meets one."""
-    update: Any = {"none": _update, "cheap": _update_cheap, "full": _update_full}[recompute]
-
-    def run(step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past) -> Any:
-        # Adding here lets the compiler fuse the sum with the norm. A checkpoint keeps the sum alone.
-        h = None if h is None else h + x
-        y, present = update(step, x if h is None else h, slice, past)
-        return y, h, present
-
-    if backend is None:
-        return run
-    # Weights are inputs of the compiled code, so all blocks of one kind share it.
-    compiled = torch.compile(run, backend=backend, dynamic=False)
-
-    def run_compiled(step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past) -> Any:
-        step = step._replace(norm=_unbound(step.norm), update=_unbound(step.update))
-        if h is not None and not h.dim():  # so that the first block needs no code of its own
-            h = torch.zeros_like(x, requires_grad=x.requires_grad)
-        _mark_lengths(slice, x, h, *past)
-        return compiled(step, x, h, slice, past)
-
-    return run_compiled
-
-
-run_plainly = runner("none", None)

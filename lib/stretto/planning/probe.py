@@ -12,6 +12,7 @@ from torch import Tensor
 from stretto.comm.mesh import Mesh
 from stretto.models.language_model import build_block
 from stretto.nn import Packing, ParallelContextDecoder, add_lora
+from stretto.overlap.gradients import WeightGradients
 from stretto.overlap.schedule import Schedule
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.plan import Plan
@@ -66,6 +67,8 @@ def measure(blueprint: Blueprint, plan: Plan, seq_len: int, mesh: Mesh) -> Timin
     *times, compute = _time([*trials.values(), probe.compute_alone()], mesh)
     by_slices = dict(zip(counts, times, strict=True))
     int8 = _time([probe.passes(fewest_good(by_slices), "int8")], mesh)[0] if plan.wire == "exact" else None
+    if probe.queue:
+        probe.queue.close()
     if mesh.device.type == "cuda":  # the run's peak is reported, and decides whether graphs have room
         torch.cuda.reset_peak_memory_stats()
     return Timings(by_slices, compute, int8, plan.tp)
@@ -84,6 +87,14 @@ class _Probe:
         self.packing = Packing.of(plan.micro_batch, seq_len)
         self.x = torch.randn(plan.micro_batch * seq_len, shape.hidden_size, **factory)
         self.mesh, self.recorder = mesh, Recorder() if plan.graphs else None
+        self.queue = None
+        if plan.deferred_gradients:
+            sums: dict[Tensor, Tensor] = {
+                p: torch.zeros_like(p, dtype=torch.float32)
+                for p in self.decoder.parameters()
+                if p.requires_grad
+            }
+            self.queue = WeightGradients(sums, torch.ones((), device=mesh.device))
 
     def passes(self, count: int, wire: str) -> Callable[[], Tensor]:
         self.decoder.slices = count
@@ -91,7 +102,7 @@ class _Probe:
 
         def forward(x: Tensor) -> Tensor:
             self.decoder.wire = wire
-            return self.decoder(x, slices=slices)
+            return self.decoder(x, slices=slices, gradients=self.queue)
 
         return self._trial(forward)
 
@@ -102,17 +113,19 @@ class _Probe:
         run = self.decoder.runner(slices, self.x.dtype, None)
 
         def forward(x: Tensor) -> Tensor:
-            schedule = Schedule(steps, slices, run)
-            tickets = schedule.enter(x, 0.0)
+            schedule = Schedule(steps, slices, lambda *arguments: run(*arguments)[:3])
+            handles = schedule.enter(x, 0.0)
             for block in self.decoder.blocks:
-                tickets = block(tickets, schedule=schedule)
-            return next(schedule.leave(tickets))
+                handles = block(handles, schedule=schedule)
+            return next(schedule.leave(handles))
 
         return self._trial(forward)
 
     def _trial(self, forward: Callable[[Tensor], Tensor]) -> Callable[[], Tensor]:
         def run() -> Tensor:
             forward(self.x.detach().requires_grad_()).backward(self.x)
+            if self.queue:
+                self.queue.flush()
             return self.x
 
         run()

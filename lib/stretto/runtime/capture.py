@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stretto.runtime.private import is_tracing
+
 Replay = Callable[[], Tensor]
 
 
@@ -43,3 +45,8 @@ def everywhere(condition: bool, group: dist.ProcessGroup | None, device: torch.d
     if group is not None:
         dist.all_reduce(votes, dist.ReduceOp.MIN, group)
     return bool(votes)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work is being recorded, by `make_fx` or in a CUDA graph, so the host cannot read values."""
+    return is_tracing() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())

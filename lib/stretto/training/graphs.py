@@ -1,89 +1,100 @@
-"""CUDA graphs: a micro-batch's passes, collectives included, as one launch."""
+"""CUDA graphs: the passes of some micro-batches, collectives included, as one launch."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from stretto.models.config import GPTConfig
-from stretto.models.inputs import Inputs
+from stretto.comm.mesh import Mesh
+from stretto.data import Batch
+from stretto.models.inputs import Inputs, StaticShapes
 from stretto.models.language_model import LanguageModel
-from stretto.ops.attention_cuda import is_fused
 from stretto.runtime.capture import Recorder, Replay, everywhere
+from stretto.runtime.private import copy_each_
+from stretto.runtime.progress import announce
 
-WARM_UP = 2  # plain passes of a shape before it is captured: compilers and NCCL cannot start up in a capture
+WARM_UP = 2  # plain runs of a shape before it is captured: compilers and NCCL cannot start up in a capture
 MOST = 32  # graphs for training, and as many for evaluation; further shapes run plainly
 
-
-def can_capture_forward(shape: GPTConfig, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether an evaluation never needs the host."""
-    return is_fused(torch.empty(1, 1, shape.head_size or 0, device=device, dtype=dtype))
+Work = Callable[[list[Inputs]], Tensor]
 
 
-def can_capture(shape: GPTConfig, recompute: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """The same for training. Dropout and recomputation read and set random state on the host."""
-    dropout = shape.dropout or shape.attention_dropout or shape.embedding_dropout
-    return can_capture_forward(shape, device, dtype) and not dropout and recompute == "none"
+class Graphs:
+    """Runs the passes of the built-in model, from a graph once their shapes have been seen before.
 
-
-class _Graph(NamedTuple):
-    inputs: Inputs
-    replay: Replay
-
-
-class GraphedPasses:
-    """Runs passes, from a graph once their shape has been seen before.
-
-    The model's gradients must be added to memory that stays in place.
+    NCCL needs all ranks of a collective to capture it together, and to replay that same capture. Training
+    has collectives between replicas, so these pad their batches to shapes that they have agreed on.
     """
 
-    def __init__(self, model: LanguageModel) -> None:
-        self.model, self.recorder = model, Recorder()
-        self.scale = torch.zeros((), dtype=torch.float32, device=model.device)
-        self.seen: Counter[Hashable] = Counter()
-        self.graphs: dict[tuple[str, Hashable], _Graph] = {}
-
-    def __call__(self, ids: Tensor, labels: Tensor, offsets: Tensor, scale: float) -> Tensor:
-        """Add the gradient of `scale` times the summed loss, and return that loss."""
-        self.scale.fill_(scale)
-        return self._launch(self._add_gradient, ids, labels, offsets)
-
-    @torch.no_grad()
-    def evaluate(self, ids: Tensor, labels: Tensor, offsets: Tensor) -> Tensor:
-        """The summed loss of a model that is in evaluation mode."""
-        return self._launch(self._summed_loss, ids, labels, offsets)
+    def __init__(self, model: LanguageModel, mesh: Mesh) -> None:
+        self.model, self.mesh = model, mesh
+        self.release()
 
     def release(self) -> None:
         """Drop the graphs. NCCL cannot shut a group down while a graph of its collectives exists."""
-        self.graphs.clear()
-        self.seen.clear()
-        self.recorder = Recorder()
+        recorder, mesh = Recorder(), self.mesh
+        self.training = _Shelf(recorder, mesh.device, [mesh.tp_group, mesh.dp_group])
+        self.evaluation = _Shelf(recorder, mesh.device, [mesh.tp_group])
 
-    def _launch(
-        self, work: Callable[[Inputs], Tensor], ids: Tensor, labels: Tensor, offsets: Tensor
-    ) -> Tensor:
-        inputs = self.model.prepare(ids, labels, offsets, steady=True)
-        key = work.__name__, _signature(inputs)
+    def agree_on_shapes(self, batches: Sequence[Batch]) -> StaticShapes:
+        """For one step's micro-batches, on all replicas."""
+        largest = torch.tensor([self.model.static_shapes(b.labels, b.offsets) for b in batches]).amax(0)
+        if self.mesh.replicas > 1:
+            dist.all_reduce(largest, dist.ReduceOp.MAX, self.mesh.control)
+        return StaticShapes(*largest.tolist())
+
+    def train(self, work: Work, inputs: list[Inputs], role: Hashable) -> Tensor:
+        """`work(inputs)`, which must write to memory that stays in place. `role` tells its kinds apart."""
+        return self.training.launch(work, inputs, role)
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch) -> Tensor:
+        """The summed loss of a model that is in evaluation mode."""
+        model = self.model
+        static = model.static_shapes(batch.labels, batch.offsets)
+        inputs = model.prepare(batch.ids, batch.labels, batch.offsets, static)
+        return self.evaluation.launch(lambda one: model(one[0], reduction="sum"), [inputs], None)
+
+
+class _Graph(NamedTuple):
+    inputs: list[Tensor]
+    replay: Replay
+
+
+class _Shelf:
+    """Graphs whose collectives are within `groups`."""
+
+    def __init__(
+        self, recorder: Recorder, device: torch.device, groups: list[dist.ProcessGroup | None]
+    ) -> None:
+        self.recorder, self.device, self.groups = recorder, device, groups
+        self.seen: Counter[Hashable] = Counter()
+        self.graphs: dict[Hashable, _Graph] = {}
+        self.has_room: bool | None = None
+
+    def launch(self, work: Work, inputs: list[Inputs], role: Hashable) -> Tensor:
+        key = role, *map(_signature, inputs)
+        tensors = [x for one in inputs for x in one.tensors()]
         self.seen[key] += 1
-        if self.seen[key] == WARM_UP + 1 and self._may_capture(key[0]):
-            self.graphs[key] = _Graph(inputs, self.recorder.capture(lambda: work(inputs)))
+        if self.seen[key] == WARM_UP + 1 and len(self.graphs) < MOST and self._has_room():
+            self.graphs[key] = _Graph(tensors, self.recorder.capture(lambda: work(inputs)))
         if key not in self.graphs:
             return work(inputs)
-        torch._foreach_copy_(list(self.graphs[key].inputs.tensors()), list(inputs.tensors()))
+        copy_each_(self.graphs[key].inputs, tensors)
         return self.graphs[key].replay().clone()
 
-    def _may_capture(self, kind: str) -> bool:
-        if self.graphs:
-            return sum(other == kind for other, _ in self.graphs) < MOST
-        return everywhere(self.recorder.has_room(), self.model.group.process_group, self.model.device)
-
-    def _add_gradient(self, inputs: Inputs) -> Tensor:
-        return self.model.add_gradient(inputs, self.scale)
-
-    def _summed_loss(self, inputs: Inputs) -> Tensor:
-        return self.model(inputs, reduction="sum")
+    def _has_room(self) -> bool:
+        if self.has_room is None:
+            room = self.recorder.pool is not None or self.recorder.has_room()
+            for group in self.groups:
+                room = everywhere(room, group, self.device)
+            if not room:
+                announce("CUDA graphs are off: the GPU has no room to keep a pass's activations twice.")
+            self.has_room = room
+        return self.has_room
 
 
 def _signature(inputs: Inputs) -> Hashable:

@@ -143,6 +143,7 @@ class Trainer:
             zero=plan.zero,
             offload=plan.offload,
             graphs=bool(plan.graphs),
+            carry=bool(plan.carried_gradients),
         )
 
     def advance(self, engine: Engine, checkpoints: Checkpoints, done: int, info: dict[str, Any]) -> int:

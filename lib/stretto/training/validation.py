@@ -9,7 +9,8 @@ from torch import Tensor
 
 from stretto.comm.mesh import Mesh, host_sum
 from stretto.data import Batch, Rows, validation_batches
-from stretto.training.graphs import GraphedPasses, can_capture_forward
+from stretto.ops.attention_cuda import is_fused
+from stretto.training.graphs import Graphs
 
 
 @torch.no_grad()
@@ -21,11 +22,12 @@ def mean_loss(summed_loss: Callable[[Batch], Tensor], rows: Rows, micro_batch: i
 
 
 @contextmanager
-def scoring(model: Any, graphs: bool) -> Iterator[Callable[[Batch], Tensor]]:
+def scoring(model: Any, mesh: Mesh, graphs: bool) -> Iterator[Callable[[Batch], Tensor]]:
     """A function from a batch to its summed loss under the built-in model, which plans on the host."""
-    if not (graphs and can_capture_forward(model.config, model.device, model.head.weight.dtype)):
+    queries = model.head.weight.new_empty(1, 1, model.config.head_size)
+    if not (graphs and is_fused(queries)):  # other attention needs the host
         yield lambda batch: model.loss(batch.ids, batch.labels, offsets=batch.offsets, reduction="sum")
         return
-    passes = GraphedPasses(model)
-    yield lambda batch: passes.evaluate(batch.ids, batch.labels, batch.offsets)
+    passes = Graphs(model, mesh)
+    yield passes.evaluate
     passes.release()

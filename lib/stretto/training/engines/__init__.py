@@ -10,9 +10,9 @@ from stretto.config import OptimConfig
 from stretto.errors import StrettoError
 from stretto.nn import Fill
 from stretto.training.engines.base import Engine
-from stretto.training.engines.plain import PlainEngine
+from stretto.training.engines.flat import FlatEngine
 
-__all__ = ["Engine", "PlainEngine", "build_engine"]
+__all__ = ["Engine", "FlatEngine", "build_engine"]
 
 
 def build_engine(
@@ -25,14 +25,15 @@ def build_engine(
     zero: int = 0,
     offload: bool = False,
     graphs: bool = False,
+    carry: bool = True,
 ) -> Engine:
     """Take over `model` on every rank. `fill` starts its meta parameters; real ones keep their values."""
     if zero not in range(4):
-        raise StrettoError(f"parallel.zero={zero} is not a ZeRO stage. Use 0 (plain PyTorch), 1, 2 or 3.")
-    if zero == 0:
-        if offload:
-            raise StrettoError("Optimizer offload needs DeepSpeed. Set parallel.zero to 1, 2 or 3.")
-        return PlainEngine(model, fill, mesh, optim, dtype, graphs)
+        raise StrettoError(f"parallel.zero={zero} is not a ZeRO stage. Use 0, 1, 2 or 3.")
+    if offload and zero == 0:
+        raise StrettoError("Optimizer offload needs DeepSpeed. Set parallel.zero to 1, 2 or 3.")
+    if zero < 2 and not offload:
+        return FlatEngine(model, fill, mesh, optim, dtype, zero, graphs, carry)
     os.environ["DS_ACCELERATOR"] = mesh.device.type  # read on import; DeepSpeed would take any GPU it finds
     from stretto.training.engines.zero import ShardedOptimizerEngine, ShardedWeightsEngine
 

@@ -54,9 +54,9 @@ class Engine(ABC):
             losses.append(self._accumulate(batch, scale, last=index == len(batches) - 1))
         return torch.stack(losses).sum()
 
-    @abstractmethod
     def _accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
-        """The same for one micro-batch. `last` marks the final one of a step."""
+        """The same for one micro-batch, in an engine that takes them singly. `last` ends the step."""
+        raise NotImplementedError
 
     @abstractmethod
     def step(self, lr: float) -> Tensor:
@@ -150,12 +150,17 @@ class Engine(ABC):
             for module, training in modes:
                 module.training = training
 
-    def _norm(self, grads: list[list[Tensor]], partitioned: bool) -> Tensor:
-        """The global norm, from each parameter group's summed gradient on this rank, in flat stretches."""
+    def _norm(self, grads: list[list[Tensor]], partitioned: bool, partial: bool = False) -> Tensor:
+        """The global norm, from each group's summed gradient on this rank, in flat stretches.
+
+        If the gradients of what several tensor-parallel ranks hold are `partial`, it first completes them.
+        """
         mesh = self.mesh
         counted = []
         for group, stretches in zip(self.groups, grads, strict=True):
-            if group.holders and mesh.replicas > 2:
+            if group.holders and partial:
+                self._sum_over_holders(group, stretches)
+            elif group.holders and mesh.replicas > 2:
                 self._take_owners(group, stretches)
             if group.owner:
                 counted += stretches

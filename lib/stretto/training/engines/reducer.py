@@ -1,74 +1,77 @@
-"""Sums gradients over replicas while backward is still running."""
+"""What travels between replicas: gradients behind backward, and updated weights behind the next forward."""
 
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
+from stretto.comm.buckets import Wait, start_all_gather, start_all_reduce, start_reduce_scatter
 from stretto.comm.mesh import Mesh
 from stretto.errors import StrettoError
 from stretto.nn import Shard
-from stretto.training.engines.state import Segment
-
-BUCKET = 1 << 23  # elements; a bucket closes once it has this many
-
-
-@dataclass
-class Bucket:
-    grad: Tensor  # a stretch of a flat gradient buffer, reduced in place
-    parameters: list[nn.Parameter]
-
-
-def buckets(grad: Tensor, segments: list[Segment]) -> list[Bucket]:
-    """Cut a flat buffer between parameters, last parameter first, as backward meets them."""
-    found: list[Bucket] = []
-    members: list[Segment] = []
-    for segment in reversed(segments):
-        members.append(segment)
-        start, stop = segment.place.start, members[0].place.stop
-        if stop - start >= BUCKET or segment is segments[0]:
-            found.append(Bucket(grad[start:stop], [member.shard.parameter for member in members]))
-            members = []
-    return found
+from stretto.overlap.slices import upload
+from stretto.training.engines.buckets import Bucket
 
 
 class Reducer:
-    """Starts buckets strictly in order, so that replicas agree even if they use different parameters."""
+    """Sums one step's gradients, of `buckets` that are in forward order. With `scatter`, each replica's part.
 
-    def __init__(self, buckets: list[Bucket], group: dist.ProcessGroup) -> None:
-        self.buckets, self.group = buckets, group
-        self.started: list[dist.Work] = []
-        self.complete: set[nn.Parameter] | None = None  # None outside a step's last backward pass
+    It starts them strictly in reverse, so that replicas agree even if they use different parameters.
+    """
 
-    def arm(self) -> None:
-        """The next gradient of each parameter is its last of the step."""
-        self.complete = set()
+    def __init__(self, buckets: list[Bucket], group: dist.ProcessGroup, scatter: bool) -> None:
+        self.waiting, self.group = list(buckets), group
+        self.start = start_reduce_scatter if scatter else start_all_reduce
+        self.started: list[Wait] = []
+        self.complete: set[Tensor] = set()
 
-    def arrived(self, parameter: nn.Parameter) -> None:
-        if self.complete is None:
-            return
+    def arrived(self, parameter: Tensor) -> None:
+        """The parameter's sum has its last gradient of the step."""
         if parameter in self.complete:
             raise StrettoError(
                 "A parameter got a second gradient in one backward pass, too late for the sum over replicas. "
                 "Pass use_reentrant=False to torch.utils.checkpoint."
             )
         self.complete.add(parameter)
-        for bucket in self.buckets[len(self.started) :]:
-            if not self.complete.issuperset(bucket.parameters):
-                break
-            self._start(bucket)
+        while self.waiting and all(shard.parameter in self.complete for shard in self.waiting[-1].shards):
+            self._start_next()
 
     def finish(self) -> None:
-        """Start what backward did not, and wait. On a GPU the stream waits, not the host."""
-        for bucket in self.buckets[len(self.started) :]:
-            self._start(bucket)
-        for work in self.started:
-            work.wait()
-        self.started, self.complete = [], None
+        """Start what backward did not, and wait."""
+        while self.waiting:
+            self._start_next()
+        for wait in self.started:
+            wait()
 
-    def _start(self, bucket: Bucket) -> None:
-        self.started.append(dist.all_reduce(bucket.grad, group=self.group, async_op=True))
+    def _start_next(self) -> None:
+        self.started.append(self.start(self.waiting.pop().grads, self.group))
+
+
+class Gatherer:
+    """Brings every replica's part of the updated weights to the others, in forward order."""
+
+    def __init__(self, buckets: list[Bucket], group: dist.ProcessGroup) -> None:
+        self.buckets, self.group = buckets, group
+        self.place: dict[Tensor, int] = {
+            shard.parameter: i for i, bucket in enumerate(buckets) for shard in bucket.shards
+        }
+        self.flying: deque[Wait] = deque()
+
+    def start(self) -> None:
+        self.flying.extend(start_all_gather(bucket.weights, self.group) for bucket in self.buckets)
+
+    def needed_for(self, parameters: Iterable[Tensor]) -> int:
+        """How many buckets must have arrived before these can be read."""
+        return max((self.place[p] + 1 for p in parameters if p in self.place), default=0)
+
+    def wait_for(self, count: int) -> None:
+        while len(self.flying) > len(self.buckets) - count:
+            self.flying.popleft()()
+
+    def finish(self) -> None:
+        self.wait_for(len(self.buckets))
 
 
 class RowReducer:
@@ -79,19 +82,15 @@ class RowReducer:
 
     def __init__(self, shard: Shard, grad: Tensor, mesh: Mesh) -> None:
         self.shard, self.grad, self.mesh = shard, grad, mesh
-        self.touched = torch.zeros(shard.shape[0], dtype=torch.uint8)  # over the whole vocabulary
 
-    def touch(self, ids: Tensor) -> None:
-        self.touched[ids.cpu().flatten()] = 1
-
-    def finish(self) -> None:
-        dist.all_reduce(self.touched, dist.ReduceOp.MAX, group=self.mesh.control)
-        local = torch.cat([self.touched[:0], *(self.touched[s.start : s.stop] for s in self.shard.spans)])
-        rows = local.nonzero().flatten()
-        if self.grad.is_cuda:
-            rows = rows.pin_memory().to(self.grad.device, non_blocking=True)
+    def reduce(self, ids: Iterable[Tensor]) -> None:
+        """`ids` are all that this replica has looked up in the step."""
+        touched = torch.zeros(self.shard.shape[0], dtype=torch.uint8)  # over the whole vocabulary
+        touched[torch.cat([batch.cpu().flatten() for batch in ids])] = 1
+        dist.all_reduce(touched, dist.ReduceOp.MAX, group=self.mesh.control)
+        local = torch.cat([touched[span.start : span.stop] for span in self.shard.spans])
+        rows = upload(local.nonzero().flatten(), self.grad.device)
         if len(rows):
             values = self.grad.index_select(0, rows)
             dist.all_reduce(values, group=self.mesh.dp_group)
             self.grad.index_copy_(0, rows, values)
-        self.touched.zero_()

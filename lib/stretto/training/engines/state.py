@@ -42,7 +42,7 @@ class Segment:
 
 
 class Partition:
-    """This rank's share of a parameter group's fp32 master weights and Adam moments: all of it without ZeRO."""
+    """This rank's share of some fp32 master weights of one group, and of their Adam moments."""
 
     def __init__(self, group: ParameterGroup, master: Tensor, segments: list[Segment]) -> None:
         self.group, self.master, self.segments = group, master, segments

@@ -1,0 +1,56 @@
+"""When to run queued weight gradients, so that every exchange has about the same compute to hide behind.
+
+A turn is one step on one slice, and one exchange travels during each. All exchanges take equally long, but
+turns do not: attention is shorter than the feed-forward, and a forward pass has a third of the compute for
+half of the exchanges. Weight gradients fill the short turns up, those of the next forward pass too.
+
+The amounts follow from shapes alone. So a CUDA graph can hold them, and all ranks launch in one order.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stretto.overlap.gradients import WeightGradients
+
+
+class Turn(NamedTuple):
+    """Multiply-adds over all ranks."""
+
+    forward: float
+    backward: float  # without the weights' gradients
+    weight_gradients: float
+
+
+def fill_up(loads: Sequence[float], extra: float) -> list[float]:
+    """Share out `extra` so that it raises the lowest `loads` to one level."""
+    lowest, total = sorted(loads), extra + sum(loads)
+    while len(lowest) > 1 and lowest[-1] * len(lowest) > total:
+        total -= lowest.pop()
+    return [max(total / len(lowest) - load, 0.0) for load in loads]
+
+
+class Balance:
+    """Paces the queue through the `turns` of one pass, which are in forward order."""
+
+    def __init__(self, queue: WeightGradients, turns: Sequence[Turn], slices: int) -> None:
+        forward, backward, new = (sum(column) for column in zip(*turns, strict=True))
+        # Carried factors take the place of activations that backward has freed. Up to half of them
+        # are no larger than those, so the peak of memory stays where it was.
+        carried = min(max((backward + new - forward) / 2, 0), new / 2) if queue.carry else 0
+        # Nothing else runs during a pass's first exchange, and during the last one of its backward.
+        self.forward = fill_up([0, *(turn.forward for turn in turns)], queue.backlog)
+        self.backward = fill_up([0, *(turn.backward for turn in turns)], new - carried)
+        self.queue, self.slices, self.exchanges = queue, slices, 0
+
+    def started(self, handle: Tensor) -> None:
+        """Call it after each exchange's start. The first bring the slices in, and the rest end a turn."""
+        self.exchanges += 1
+        place = self.exchanges - self.slices  # in the lists, of the turn that has just ended
+        if place >= 0:
+            self.queue.work(self.forward[place])
+        # In backward the following turn comes just before the wait for this exchange, and so does the hook.
+        if handle.requires_grad and 0 <= place + 1 < len(self.backward):
+            queue, amount = self.queue, self.backward[place + 1]
+            handle.register_hook(lambda _: queue.work(amount))

@@ -1,0 +1,141 @@
+"""The weight-gradient queue: the one route by which the trainer makes a weight's gradient.
+
+Nothing in a backward pass waits for a weight's gradient, `grad.T @ x`. So a linear layer only hands the two
+factors to the queue, which multiplies them into the fp32 sum when an exchange needs hiding.
+
+Compiled code reuses the memory of whatever it does not return, so the factors must be its results. They are
+returned as the gradients of two empty inputs, the slots, whose own backward puts them in the queue. That
+is plain autograd, and works alike whether the step is compiled, recomputed or neither.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stretto.ops.linear import linear
+from stretto.ops.matmul import add_weight_gradient_
+from stretto.runtime.private import labelled
+
+
+class QueuedWeight(NamedTuple):
+    """Stands in for a weight `[out, in]`, stacked from `parts`, in one matmul on one slice."""
+
+    parts: tuple[Tensor, ...]
+    grad_slot: Tensor  # [tokens, out]
+    x_slot: Tensor  # [tokens, in]
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight = self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts)
+        return _LinearIntoSlots.apply(x, weight, bias, self.grad_slot, self.x_slot)
+
+
+class _Task(NamedTuple):
+    cost: float  # multiply-adds, over all ranks
+    run: Callable[[], None]
+
+
+class WeightGradients:
+    """Adds each parameter's gradients to its tensor in `sums`, and leaves `parameter.grad` empty.
+
+    The gradient of a parameter that several ranks hold stays partial, for the owner of the sums to complete
+    once a step. `scale` is the gradient that backward is going to give the summed loss.
+    """
+
+    def __init__(self, sums: dict[Tensor, Tensor], scale: Tensor) -> None:
+        self.sums, self.scale = sums, scale
+        self.carry = False  # whether another forward pass follows, to which some of the work may be left
+        self.on_complete: Callable[[Tensor], None] | None = None  # told when a pass is all in a sum
+        self.tasks: deque[_Task] = deque()
+        self.credit = 0.0
+        self.hooks = [parameter.register_post_accumulate_grad_hook(self._collect) for parameter in sums]
+
+    @property
+    def backlog(self) -> float:
+        return sum(task.cost for task in self.tasks)
+
+    def stand_in(self, parts: Sequence[Tensor], tokens: int, size: int, defer: bool) -> QueuedWeight:
+        """For a weight of `size` values over all ranks. Unless `defer`, its matmul follows the step."""
+
+        def enqueue(grad: Tensor, x: Tensor) -> None:
+            self.tasks.append(_Task(tokens * size, partial(self._multiply, parts, grad, x)))
+            if not defer:
+                self.flush()
+
+        return QueuedWeight(tuple(part.detach() for part in parts), *_Slots.apply(enqueue, tokens, *parts))
+
+    def work(self, amount: float) -> None:
+        """Run the oldest tasks, for about `amount`. The next call makes up for the difference."""
+        self.credit += amount
+        while self.tasks and self.tasks[0].cost <= 2 * max(self.credit, 0):
+            self.credit -= self._run_next()
+
+    def flush(self) -> None:
+        while self.tasks:
+            self._run_next()
+        self.credit = 0.0
+
+    def close(self) -> None:
+        """Give the gradients back to autograd. Until then the parameters keep the sums alive."""
+        for hook in self.hooks:
+            hook.remove()
+
+    def _run_next(self) -> float:
+        task = self.tasks.popleft()
+        task.run()
+        return task.cost
+
+    @torch.no_grad()
+    def _multiply(self, parts: Sequence[Tensor], grad: Tensor, x: Tensor) -> None:
+        with labelled("weight gradient"):
+            for part, columns in zip(parts, grad.split([len(part) for part in parts], 1), strict=True):
+                add_weight_gradient_(self.sums[part], columns, x)
+
+    def _collect(self, parameter: Tensor) -> None:
+        """Autograd calls this once a pass, after all uses of the parameter, with or without a gradient."""
+        grad, parameter.grad = parameter.grad, None
+        if grad is not None:
+            _add(self.sums[parameter], grad)
+        if self.on_complete:  # its matmuls are ahead of this in the queue
+            self.tasks.append(_Task(0, partial(self.on_complete, parameter)))
+            self.work(0)
+
+
+class _Slots(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, enqueue: Any, tokens: int, *parts: Tensor) -> tuple[Tensor, ...]:
+        ctx.enqueue = enqueue
+        widths = sum(len(part) for part in parts), parts[0].shape[1]
+        return tuple(parts[0].new_empty_strided((tokens, width), (0, 0)) for width in widths)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, x: Tensor) -> tuple[None, ...]:
+        ctx.enqueue(grad.detach(), x.detach())  # detached, so that the queue keeps no graph alive
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _LinearIntoSlots(torch.autograd.Function):
+    """No op, so that the compiler still sees torch's own matmul and fuses around it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *slots: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        dx = linear(grad, weight.T) if ctx.needs_input_grad[0] else None
+        return dx, None, grad.sum(0) if ctx.needs_input_grad[2] else None, grad, x
+
+
+def _add(total: Tensor, grad: Tensor) -> None:
+    if not grad.is_sparse:
+        total.add_(grad)
+    elif grad.is_cuda:  # adding would coalesce it, and make the host wait for the number of rows
+        total.index_put_(tuple(grad._indices()), grad._values().float(), accumulate=True)
+    else:  # on a CPU it is `index_put_` that has a flaw: its threads add in no fixed order
+        total.add_(grad.float())
