@@ -25,6 +25,7 @@ def held(tensors: Iterable[torch.Tensor]) -> int:
 def live() -> int:
     """The bytes of all tensors in the process, whoever holds them."""
     gc.collect()
+    gc.collect()  # the first one ran finalizers, which let go of more
     with warnings.catch_warnings(action="ignore"):  # asking a non-leaf for its gradient warns
         tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
         return held(tensors + [x.grad for x in tensors if x.grad is not None])
@@ -34,17 +35,15 @@ def measure(mesh: Mesh, config: GPTConfig, zero: int) -> list[object]:
     before = live()
     engine = start(LanguageModel(config, device="meta"), mesh, dtype=torch.bfloat16, zero=zero)
     for step in range(2):
-        engine.accumulate(random_batch(config, 1, 8, step), 1.0, last=False)
+        engine.accumulate([random_batch(config, 1, 8, step)] * 2, 1.0)
         total = live() - before
-        engine.accumulate([random_batch(config, 1, 8, step)], 1.0)
         engine.step(1e-3)
     optimizer = held(x for p in engine.partitions for x in (p.master, p.exp_avg, p.exp_avg_sq))
     count = sum(torch.Size(shard.shape).numel() for shard in engine.shards)
     predicted = [
         size * count / (mesh.replicas if zero >= stage else 1) for stage, size in enumerate((12, 4, 2), 1)
     ]
-    if zero:
-        engine.deepspeed.destroy()
+    engine.release()
     sizes = (optimizer, predicted[0], total, sum(predicted))
     return [zero, mesh.replicas, *(f"{size / MIB:,.1f}" for size in sizes)]
 
@@ -62,7 +61,7 @@ def main() -> None:
     args = parser.parse_args()
     config = GPTConfig(1024, args.hidden, args.layers, heads=8, max_positions=8)
     rows = [row for replicas in args.replicas for row in on_replicas(replicas, args.device, stages, config)]
-    print("MiB on the first rank. All tensors are counted between two micro-batches, buckets included.\n")
+    print("MiB on the first rank. All tensors are counted between the last backward and the update.\n")
     print(
         table(["Stage", "Replicas", "Optimizer state", "Predicted", "All tensors", "Predicted"], sorted(rows))
     )

@@ -35,7 +35,9 @@ def build_engine(
     if zero < 2 and not offload:
         return FlatEngine(model, fill, mesh, optim, dtype, zero, graphs, carry)
     os.environ["DS_ACCELERATOR"] = mesh.device.type  # read on import; DeepSpeed would take any GPU it finds
-    from stretto.training.engines.zero import ShardedOptimizerEngine, ShardedWeightsEngine
+    from stretto.training.engines.deepspeed_engine import ShardedOptimizerEngine, ShardedWeightsEngine
 
     engine = ShardedWeightsEngine if zero == 3 else ShardedOptimizerEngine
-    return engine(model, fill, mesh, optim, dtype, zero, offload)
+    # Without offload, DeepSpeed's stage 1 sums bf16 gradients in fp32 only with another kind of optimizer.
+    stage = 2 if zero == 1 and not offload else zero
+    return engine(model, fill, mesh, optim, dtype, stage, offload)
