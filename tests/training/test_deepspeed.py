@@ -249,10 +249,19 @@ def routed_alike(group, tp, kind, zero, offload):
 
 
 @EACH_STAGE
-@pytest.mark.parametrize("kind", ["parameter", "expert", "expert's weight"])
+@pytest.mark.parametrize("kind", ["parameter", "expert"])
 def test_a_path_that_all_replicas_share_may_change(ranks, kind, zero, offload):
     expected = reference(partial(Routed, kind), 4, rows_of=alike)
     assert_matches(ranks.run(4, routed_alike, 2, kind, zero, offload), expected)
+
+
+def late_read(group):
+    with pytest.raises(StrettoError, match="read a parameter outside its module's call"):
+        routed_alike(group, 2, "expert's weight", 3, False)
+
+
+def test_stage_three_refuses_a_read_from_outside_that_it_has_not_traced(ranks):
+    ranks.run(4, late_read)
 
 
 def reads_a_block(group):

@@ -209,9 +209,20 @@ class ShardedWeightsEngine(DeepSpeedEngine):
         with regathering(self.units):
             return super()._accumulate(batch, scale, last)
 
-    def _one_pass(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _one_pass(self) -> Iterator[None]:
         internals.keep_gathered(self.resident)
-        return super()._one_pass()
+        try:
+            with super()._one_pass():
+                yield
+        except RuntimeError as error:
+            if not internals.is_untraced_read(error):
+                raise
+            raise StrettoError(
+                "The model read a parameter outside its module's call, and earlier passes had not, which "
+                "DeepSpeed's stage 3 cannot follow. Call the module instead, or set parallel.zero=0 or 1, "
+                "without offload."
+            ) from error
 
     def publish(self) -> None:
         self.deepspeed.empty_partition_cache()  # whatever is gathered has the old values

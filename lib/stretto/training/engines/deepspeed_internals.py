@@ -68,6 +68,11 @@ def before_gather_on_access(parameter: Any, callback: Callable[[], None]) -> Non
     parameter.all_gather = announced
 
 
+def is_untraced_read(error: RuntimeError) -> bool:
+    """At stage 3: whether DeepSpeed failed because such a read was not in the pass that it traced."""
+    return str(error).startswith("tracing error")
+
+
 def skip_shared_memory_kernels() -> None:
     """On a CPU, DeepSpeed would spend a minute compiling an all-reduce, and fail without a compiler."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
