@@ -37,7 +37,7 @@ from tests.training.engine_tools import (
     train,
     working_weights,
 )
-from tests.training.test_engines import assert_matches, slope
+from tests.training.test_engines import assert_matches, slope, trained
 
 BF16 = torch.bfloat16
 SERVED = pytest.mark.parametrize(
@@ -317,6 +317,11 @@ def blocks_in_memory(group):
 
 def test_stage_three_frees_blocks_after_it_has_traced_a_pass_too(ranks):
     assert max(ranks.run(4, blocks_in_memory)) <= 2  # of six; backward needs these first
+
+
+def test_a_frozen_base_is_gathered_again_for_recomputation(ranks):
+    results = ranks.run(4, trained, 2, 3, GPT2, 3, lora=True, recompute="full")
+    assert_matches(results, reference(GPT2, 3, True))
 
 
 def failed_generation(group):
