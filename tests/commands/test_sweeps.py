@@ -3,7 +3,6 @@
 import gc
 import sys
 import threading
-import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +10,6 @@ import pytest
 import torch
 
 from stretto.runtime.launch import in_turn
-from stretto.runtime.private import drop_gradient_hooks
 from stretto.training import trainer
 from stretto.training.checkpoint.manager import Snapshot
 from stretto.training.engines import Engine
@@ -51,6 +49,7 @@ def before_each_job(group, *overrides):
     [
         (1, "log.tensorboard=true log.sample_tokens=2"),
         (4, "parallel.tp=2 parallel.slices=auto"),
+        (4, "parallel.zero=2"),
         (4, "parallel.tp=2 parallel.zero=0 model._target_=tests.commands.jobs.Bigram"),
     ],
 )
@@ -75,20 +74,3 @@ def test_each_job_starts_without_compiled_code():
         double(torch.ones(2))
         double(torch.ones(2))
     assert len(graphs) == 3
-
-
-def test_dropping_its_hooks_frees_a_parameters_owner():
-    class Owner:
-        def __init__(self):
-            self.parameter = torch.nn.Parameter(torch.ones(2))
-            self.parameter.register_post_accumulate_grad_hook(self.collect)
-
-        def collect(self, parameter):
-            raise AssertionError("The hook is still there.")
-
-    owner = Owner()
-    alive = weakref.ref(owner)
-    drop_gradient_hooks(owner.parameter)
-    owner.parameter.sum().backward()
-    del owner
-    assert alive() is None

@@ -84,12 +84,6 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
-def drop_gradient_hooks(parameter: Tensor) -> None:
-    """Remove its post-accumulate hooks. The collector cannot free a cycle that runs through one."""
-    if parameter._post_accumulate_grad_hooks:
-        parameter._post_accumulate_grad_hooks.clear()
-
-
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's own table of parameters by name, with None for those that it leaves out."""
     return module._parameters

@@ -20,7 +20,6 @@ from stretto.planning.hardware import Hardware
 from stretto.planning.plan import Plan, make_plan, model_options
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
-from stretto.runtime.private import drop_gradient_hooks
 from stretto.runtime.progress import announce
 from stretto.training import run_folder
 from stretto.training.checkpoint import Checkpoints
@@ -59,8 +58,6 @@ def _train(config: TrainConfig, mesh: Mesh) -> bool:
     else:
         announce(f"Stopped on request. The same command resumes after step {done}.")
     engine.release()
-    for parameter in engine.model.parameters():
-        drop_gradient_hooks(parameter)  # or they would keep the engine alive through a sweep's later jobs
     return finished
 
 

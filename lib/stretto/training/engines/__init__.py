@@ -38,6 +38,4 @@ def build_engine(
     from stretto.training.engines.deepspeed_engine import ShardedOptimizerEngine, ShardedWeightsEngine
 
     engine = ShardedWeightsEngine if zero == 3 else ShardedOptimizerEngine
-    # Without offload, DeepSpeed's stage 1 sums bf16 gradients in fp32 only with another kind of optimizer.
-    stage = 2 if zero == 1 and not offload else zero
-    return engine(model, fill, mesh, optim, dtype, stage, offload)
+    return engine(model, fill, mesh, optim, dtype, zero, offload)

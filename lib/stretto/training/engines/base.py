@@ -40,6 +40,7 @@ class Engine(ABC):
         self.groups = self._groups()
         _move_buffers(model, mesh.device)
 
+    @abstractmethod
     def accumulate(
         self, batches: Sequence[Batch], scale: float, seeds: Sequence[int] | None = None
     ) -> Tensor:
@@ -47,16 +48,6 @@ class Engine(ABC):
 
         Returns that loss. Gradients are summed over replicas. `seeds` start each micro-batch's dropout.
         """
-        losses = []
-        for index, batch in enumerate(batches):
-            if seeds is not None:
-                seed_dropout(self.mesh.device, seeds[index])
-            losses.append(self._accumulate(batch, scale, last=index == len(batches) - 1))
-        return torch.stack(losses).sum()
-
-    def _accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
-        """The same for one micro-batch, in an engine that takes them singly. `last` ends the step."""
-        raise NotImplementedError
 
     @abstractmethod
     def step(self, lr: float) -> Tensor:
@@ -66,8 +57,9 @@ class Engine(ABC):
     def publish(self) -> None:
         """Make the model's weights follow the masters, after these were overwritten."""
 
-    def release(self) -> None:  # noqa: B027
-        """Give up what would keep the process groups from shutting down. The engine stays usable."""
+    @abstractmethod
+    def release(self) -> None:
+        """Give up what would keep the engine or its process groups alive. It can still save and generate."""
 
     def evaluate(self, batch: Batch) -> Tensor:
         """The summed loss, without dropout or gradients."""

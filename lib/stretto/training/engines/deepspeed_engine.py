@@ -12,7 +12,7 @@ import os
 import warnings
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -30,7 +30,7 @@ from stretto.errors import StrettoError
 from stretto.nn import DecoderBlockBase, Fill, Shard
 from stretto.nn.builtin import is_builtin
 from stretto.training.engines import deepspeed_internals as internals
-from stretto.training.engines.base import Engine, adopt
+from stretto.training.engines.base import Engine, adopt, seed_dropout
 from stretto.training.engines.lockstep import Lockstep
 from stretto.training.engines.regather import regathering
 from stretto.training.engines.state import Part, Partition, Segment
@@ -93,6 +93,16 @@ class DeepSpeedEngine(Engine):
                 values = self._filled(segment.shard, fill).flatten()[segment.start :]
                 partition.master[segment.place] = values[: segment.place.stop - segment.place.start]
         self.publish()
+
+    def accumulate(
+        self, batches: Sequence[Batch], scale: float, seeds: Sequence[int] | None = None
+    ) -> Tensor:
+        losses = []
+        for index, batch in enumerate(batches):
+            if seeds:
+                seed_dropout(self.mesh.device, seeds[index])
+            losses.append(self._accumulate(batch, scale, last=index == len(batches) - 1))
+        return torch.stack(losses).sum()
 
     def _accumulate(self, batch: Batch, scale: float, last: bool) -> Tensor:
         self.deepspeed.set_gradient_accumulation_boundary(last)
