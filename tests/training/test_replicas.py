@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -30,19 +31,20 @@ DEEP = dataclasses.replace(LLAMA, layers=6)
 
 @contextlib.contextmanager
 def logged(events):
-    def logging(name, start):
-        def started(flat, group):
-            events.append((f"start {name}", len(flat)))
-            wait = start(flat, group)
-            return lambda: (events.append((f"wait {name}", len(flat))), wait())
+    def logging(name):
+        announce = getattr(reducer, f"announce_{name}")
 
-        return started
+        def started(start):
+            events.append((f"start {name}", None))
+            wait = start()
+            return lambda: (events.append((f"wait {name}", None)), wait())
 
-    starts = {
-        name: getattr(reducer, f"start_{name}") for name in ("all_reduce", "reduce_scatter", "all_gather")
+        return lambda *arguments: partial(started, announce(*arguments))
+
+    announcers = {
+        f"announce_{name}": logging(name) for name in ("all_reduce", "reduce_scatter", "all_gather")
     }
-    logging_starts = {f"start_{name}": logging(name, start) for name, start in starts.items()}
-    with mock.patch.multiple(reducer, **logging_starts), Operations(events):
+    with mock.patch.multiple(reducer, **announcers), Operations(events):
         yield
 
 
@@ -85,13 +87,13 @@ def test_weights_travel_behind_the_first_forward(ranks):
 def with_late_weights(group, config):
     """Until it is waited for, an all-gather leaves NaN in the other replicas' parts."""
 
-    def start(flat, replicas):
+    def announce(flat, replicas):
         own = flat.view(replicas.size(), -1)[replicas.rank()].clone()
         flat.fill_(torch.nan)
-        return lambda: dist.all_gather(list(flat.chunk(replicas.size())), own, replicas)
+        return lambda: lambda: dist.all_gather(list(flat.chunk(replicas.size())), own, replicas)
 
     with (
-        mock.patch.object(reducer, "start_all_gather", start),
+        mock.patch.object(reducer, "announce_all_gather", announce),
         mock.patch.object(buckets, "BUCKETS", 1000),
         mock.patch.object(buckets, "SMALLEST", 1),
     ):

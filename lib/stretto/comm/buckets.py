@@ -1,6 +1,7 @@
 """Collectives between replicas, in place on a flat buffer whose i-th equal part belongs to rank i.
 
-Each returns a function that waits for it. On a GPU the stream waits, and not the host.
+Each function here announces one, and returns a function that starts it. That in turn returns a function
+that waits for it. On a GPU the stream waits, and not the host.
 """
 
 from collections.abc import Callable
@@ -10,33 +11,47 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from stretto.comm.links import all_gather, is_gloo, reduce_scatter
+from stretto.comm import gloo
+from stretto.comm.links import all_gather, reduce_scatter
 
 Wait = Callable[[], object]
+Start = Callable[[], Wait]
 
 
-def own_part(flat: Tensor, group: ProcessGroup) -> Tensor:
-    return flat.view(group.size(), -1)[group.rank()]
+def announce_all_reduce(flat: Tensor, group: ProcessGroup) -> Start:
+    return lambda: dist.all_reduce(flat, group=group, async_op=True).wait
 
 
-def start_all_reduce(flat: Tensor, group: ProcessGroup) -> Wait:
-    return dist.all_reduce(flat, group=group, async_op=True).wait
+def announce_reduce_scatter(flat: Tensor, group: ProcessGroup) -> Start:
+    """It leaves the sum in this rank's part alone."""
+    own, others = _parts(flat, group)
+    if not gloo.is_gloo(flat, group):
+        return lambda: reduce_scatter(own, flat, group=group, async_op=True).wait
+    terms = [torch.empty_like(part) for part in others]
+    messages = gloo.Messages(group, terms)
+
+    def wait() -> None:
+        messages.wait()
+        for term in terms:
+            own.add_(term)
+
+    return lambda: _sending(messages, others, wait)
 
 
-def start_reduce_scatter(flat: Tensor, group: ProcessGroup) -> Wait:
-    """Leaves the sum in this rank's part alone."""
-    own = own_part(flat, group)
-    if not is_gloo(flat, group):
-        return reduce_scatter(own, flat, group=group, async_op=True).wait
-    # Gloo's reduce-scatter is an all-reduce, of twice the bytes.
-    terms = torch.empty_like(flat)
-
-    def add(arrival: torch.futures.Future[list[Tensor]]) -> None:
-        arrival.wait()  # which raises what went wrong
-        torch.sum(terms.view(group.size(), -1), 0, out=own)
-
-    return dist.all_to_all_single(terms, flat, group=group, async_op=True).get_future().then(add).wait
+def announce_all_gather(flat: Tensor, group: ProcessGroup) -> Start:
+    """From now on the other ranks' parts must not be read."""
+    own, others = _parts(flat, group)
+    if not gloo.is_gloo(flat, group):
+        return lambda: all_gather(flat, own, group=group, async_op=True).wait
+    messages = gloo.Messages(group, others)
+    return lambda: _sending(messages, [own] * len(others), messages.wait)
 
 
-def start_all_gather(flat: Tensor, group: ProcessGroup) -> Wait:
-    return all_gather(flat, own_part(flat, group), group=group, async_op=True).wait
+def _parts(flat: Tensor, group: ProcessGroup) -> tuple[Tensor, list[Tensor]]:
+    parts = flat.view(group.size(), -1)
+    return parts[group.rank()], [parts[peer] for peer in gloo.peers(group)]
+
+
+def _sending(messages: gloo.Messages, parts: list[Tensor], wait: Wait) -> Wait:
+    messages.send(parts)
+    return wait

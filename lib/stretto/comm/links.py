@@ -5,10 +5,7 @@ with tokens a multiple of the group's size. `middle` turns the summed shard into
 gather, and into extra results that stay on this rank.
 """
 
-import itertools
-import weakref
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stretto.comm import gloo
 from stretto.comm.group import Group
 from stretto.errors import StrettoError
 from stretto.ops import int8
@@ -32,10 +30,6 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tens
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
-def is_gloo(x: Tensor, group: dist.ProcessGroup | None) -> bool:
-    return x.is_cpu and "gloo" in dist.get_backend(group)
-
-
 @dataclass(frozen=True)
 class Link:
     group: Group
@@ -48,8 +42,8 @@ class Link:
         if torch.is_grad_enabled() or is_tracing() or x.is_meta:
             result = self._differentiably(x, middle, dtype)
             return lambda: result
-        if is_gloo(x, self.group.process_group):
-            return self._on_thread(_GlooExchange(self, x, middle, dtype, name).finish)
+        if gloo.is_gloo(x, self.group.process_group):
+            return self._by_messages(x, middle, dtype, name)
         return self._on_stream(x.device, lambda: self._by_collectives(x, middle, dtype, name))
 
     def _differentiably(self, x: Tensor, middle: Middle, dtype: torch.dtype) -> tuple[Tensor, Any]:
@@ -102,62 +96,42 @@ class Link:
 
         return wait
 
-    def _on_thread(self, work: Wait) -> Wait:
-        if not self.background:
-            result = work()
-            return lambda: result
-        inference = torch.is_inference_mode_enabled()
-
-        def run() -> tuple[Tensor, Any]:
-            with torch.inference_mode(inference), torch.no_grad():
-                return work()
-
-        return _workers.submit(run).result
-
-
-# A thread for each exchange in flight. All ranks start exchanges in one order, so even a full pool moves on.
-_workers = ThreadPoolExecutor(16, "stretto-exchange")
-
-
-# Messages are matched by tag, so exchanges may finish in any order and beside any other collective.
-_counters: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+    def _by_messages(self, x: Tensor, middle: Middle, dtype: torch.dtype, name: str) -> Wait:
+        exchange = _GlooExchange(self, x, middle, dtype, name)
+        if self.background:
+            return gloo.in_background(exchange.group, exchange.send, exchange.finish)
+        exchange.send()
+        result = exchange.finish()
+        return lambda: result
 
 
 class _GlooExchange:
-    """An exchange as tagged Gloo messages. Gloo's own reduce-scatter sends twice the bytes."""
-
     def __init__(self, link: Link, x: Tensor, middle: Middle, dtype: torch.dtype, name: str) -> None:
         group: Any = link.group.process_group
-        size, rank = link.group.size, link.group.rank
         self.group, self.middle, self.dtype, self.name = group, middle, dtype, name
-        self.rank, self.int8 = rank, link.wire == "int8"
-        self.peers = [(rank + step) % size for step in range(1, size)]
-        self.tag = 2**30 + 2 * (next(_counters.setdefault(group, itertools.count())) % 2**20)
-        shards = x.view(size, -1)
-        self.own = shards[rank].view(-1, x.shape[1])
-        sent = [int8.encode(shards[peer]) if self.int8 else shards[peer] for peer in self.peers]
-        self.terms = sent[0].new_empty(size - 1, len(sent[0]))
-        self.gathered = torch.empty(size, len(sent[0]), dtype=sent[0].dtype if self.int8 else dtype)
-        # A sender waits for word that the receiver is ready. Posting every receive first keeps
-        # that word from queueing behind bulk data.
-        self.scattering = [group.recv([self.terms[i]], peer, self.tag) for i, peer in enumerate(self.peers)]
-        self.rest = [group.recv([self.gathered[peer]], peer, self.tag + 1) for peer in self.peers]
-        self.rest += [group.send([term], peer, self.tag) for term, peer in zip(sent, self.peers, strict=True)]
+        self.int8, peers, shards = link.wire == "int8", gloo.peers(group), x.view(group.size(), -1)
+        self.own = shards[group.rank()].view(-1, x.shape[1])
+        self.sent = [int8.encode(shards[peer]) if self.int8 else shards[peer] for peer in peers]
+        size, packet = len(self.sent[0]), self.sent[0].dtype
+        self.terms = torch.empty(len(peers), size, dtype=packet)
+        self.gathered = torch.empty(group.size(), size, dtype=packet if self.int8 else dtype)
+        self.scattering = gloo.Messages(group, list(self.terms))
+        self.gathering = gloo.Messages(group, [self.gathered[peer] for peer in peers])
+
+    def send(self) -> None:
+        with labelled(f"{self.name}: reduce-scatter"):
+            self.scattering.send(self.sent)
+            self.scattering.wait()
+        shard, self.extras = self.middle(self._total())
+        packet = int8.encode(shard.view(-1)) if self.int8 else shard.view(-1)
+        self.gathering.send([self.gathered[self.group.rank()].copy_(packet)] * len(self.sent))
 
     def finish(self) -> tuple[Tensor, Any]:
-        with labelled(f"{self.name}: reduce-scatter"):
-            for work in self.scattering:
-                work.wait()
-        shard, extras = self.middle(self._total())
         with labelled(f"{self.name}: all-gather"):
-            mine = self.gathered[self.rank].copy_(
-                int8.encode(shard.view(-1)) if self.int8 else shard.view(-1)
-            )
-            for work in self.rest + [self.group.send([mine], peer, self.tag + 1) for peer in self.peers]:
-                work.wait()
+            self.gathering.wait()
         # Each rank decodes its own packet too, so that all hold the same bits.
-        whole = int8.decode(self.gathered, shard.numel(), self.dtype) if self.int8 else self.gathered
-        return whole.view(-1, shard.shape[1]), extras
+        whole = int8.decode(self.gathered, self.own.numel(), self.dtype) if self.int8 else self.gathered
+        return whole.view(-1, self.own.shape[1]), self.extras
 
     def _total(self) -> Tensor:
         if self.int8:

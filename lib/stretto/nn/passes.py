@@ -81,7 +81,7 @@ class Pass:
                 self.link,
                 fusible,
                 not to_replicated,
-                self._balance(),
+                self._balance(from_partial, to_replicated),
             )
 
     def hand_over_losses(self, losses: list[Tensor] | None) -> None:
@@ -118,12 +118,16 @@ class Pass:
             for matrix in layer.trained_matrices()
         ]
 
-    def _balance(self) -> Balance | None:
+    def _balance(self, from_partial: bool, to_head: bool) -> Balance | None:
         if self.gradients is None or not self.overlaps:
             return None
         assert isinstance(self.run, Runner)
         return Balance(
-            self.gradients, turns_of(self.steps, self.slices, self.run.recompute), len(self.slices)
+            self.gradients,
+            turns_of(self.steps, self.slices, self.run.recompute),
+            len(self.slices),
+            from_partial,
+            to_head,
         )
 
     @contextmanager

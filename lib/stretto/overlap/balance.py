@@ -7,6 +7,7 @@ half of the exchanges. Weight gradients fill the short turns up, those of the ne
 The amounts follow from shapes alone. So a CUDA graph can hold them, and all ranks launch in one order.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,22 +26,33 @@ class Turn(NamedTuple):
 
 def fill_up(loads: Sequence[float], extra: float) -> list[float]:
     """Share out `extra` so that it raises the lowest `loads` to one level."""
-    lowest, total = sorted(loads), extra + sum(loads)
-    while len(lowest) > 1 and lowest[-1] * len(lowest) > total:
-        total -= lowest.pop()
-    return [max(total / len(lowest) - load, 0.0) for load in loads]
+    level, total = math.inf, extra
+    for count, load in enumerate(sorted(loads), 1):
+        if load >= level:
+            break
+        total += load
+        level = total / count
+    return [max(level - load, 0.0) for load in loads]
 
 
 class Balance:
-    """Paces the queue through the `turns` of one pass, which are in forward order."""
+    """Paces the queue through the `turns` of one pass, which are in forward order.
 
-    def __init__(self, queue: WeightGradients, turns: Sequence[Turn], slices: int) -> None:
+    The first exchange of a pass has no turn beside it. But if the pass starts from an ordinary tensor,
+    nothing travels then; and if it ends with one, no head hides the last exchange.
+    """
+
+    def __init__(
+        self, queue: WeightGradients, turns: Sequence[Turn], slices: int, from_partial: bool, to_head: bool
+    ) -> None:
         forward, backward, new = (sum(column) for column in zip(*turns, strict=True))
         # Carried factors take the place of activations that backward has freed. Up to half of them
         # are no larger than those, so the peak of memory stays where it was.
         carried = min(max((backward + new - forward) / 2, 0), new / 2) if queue.carry else 0
-        # Nothing else runs during a pass's first exchange, and during the last one of its backward.
-        self.forward = fill_up([0, *(turn.forward for turn in turns)], queue.backlog)
+        first, last = (0 if idle else math.inf for idle in (from_partial, not to_head))
+        loads = [turn.forward for turn in turns]
+        *self.forward, at_end = fill_up([first, *loads, last], queue.backlog)
+        self.forward[-1] += at_end
         self.backward = fill_up([0, *(turn.backward for turn in turns)], new - carried)
         self.queue, self.slices, self.exchanges = queue, slices, 0
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stretto.comm.buckets import Wait, start_all_gather, start_all_reduce, start_reduce_scatter
+from stretto.comm.buckets import Wait, announce_all_gather, announce_all_reduce, announce_reduce_scatter
 from stretto.comm.mesh import Mesh
 from stretto.errors import StrettoError
 from stretto.nn import Shard
@@ -22,8 +22,8 @@ class Reducer:
     """
 
     def __init__(self, buckets: list[Bucket], group: dist.ProcessGroup, scatter: bool) -> None:
-        self.waiting, self.group = list(buckets), group
-        self.start = start_reduce_scatter if scatter else start_all_reduce
+        announce = announce_reduce_scatter if scatter else announce_all_reduce
+        self.waiting = [(bucket.shards, announce(bucket.grads, group)) for bucket in buckets]
         self.started: list[Wait] = []
         self.complete: set[Tensor] = set()
 
@@ -35,7 +35,7 @@ class Reducer:
                 "Pass use_reentrant=False to torch.utils.checkpoint."
             )
         self.complete.add(parameter)
-        while self.waiting and all(shard.parameter in self.complete for shard in self.waiting[-1].shards):
+        while self.waiting and all(shard.parameter in self.complete for shard in self.waiting[-1][0]):
             self._start_next()
 
     def finish(self) -> None:
@@ -46,7 +46,8 @@ class Reducer:
             wait()
 
     def _start_next(self) -> None:
-        self.started.append(self.start(self.waiting.pop().grads, self.group))
+        _, start = self.waiting.pop()
+        self.started.append(start())
 
 
 class Gatherer:
@@ -60,7 +61,8 @@ class Gatherer:
         self.flying: deque[Wait] = deque()
 
     def start(self) -> None:
-        self.flying.extend(start_all_gather(bucket.weights, self.group) for bucket in self.buckets)
+        starts = [announce_all_gather(bucket.weights, self.group) for bucket in self.buckets]
+        self.flying.extend(start() for start in starts)
 
     def needed_for(self, parameters: Iterable[Tensor]) -> int:
         """How many buckets must have arrived before these can be read."""
