@@ -1,11 +1,14 @@
 """A sublayer whose result would depend on the layout is refused on its first pass; its honest twin is not."""
 
+import io
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
 from stretto import StrettoError, nn
-from tests.nn.cases import assert_gradients, batch, build, gradients, loaded, randn
+from tests.nn.cases import assert_gradients, batch, build, check_loss, gradients, loaded, randn
 from tests.ranks import DEVICE, assert_near
 
 WIDTH, INNER, HEAD = 10, 24, 4
@@ -101,6 +104,14 @@ def mixing_after_attention(group, **options):
     return decoder_of(group, body, unit=HEAD, **options)
 
 
+def convolution_by_fft(group, **options):
+    def body(m, x, context):
+        spectrum = torch.fft.rfft(x, dim=0)
+        return m.down(m.up(torch.fft.irfft(spectrum * spectrum.abs(), len(x), dim=0)))
+
+    return decoder_of(group, body, **options)
+
+
 def through_a_closure(group, **options):
     outside = torch.ones(WIDTH, device=DEVICE, requires_grad=True).sin()
     return decoder_of(group, lambda m, x, c: m.down(m.up(x * outside)), **options)
@@ -130,6 +141,16 @@ def escaping_loss(group, **options):
     return decoder
 
 
+def escaping_from_the_last_slice(group, **options):
+    def body(m, x, context):
+        m.auxiliary = x.square().mean()
+        return m.down(m.up(x))
+
+    decoder = decoder_of(group, body, **options)
+    decoder.register_forward_hook(lambda m, _, y: y + m.blocks[0].feed_forward.auxiliary)
+    return decoder
+
+
 def local_loss(group, **options):
     def body(m, x, context):
         context.add_loss((inner := m.up(x)).abs().sum())
@@ -149,10 +170,12 @@ MISUSES = {
     shift_in_place: "mixes tokens",
     mixing_before_attention: "mixes tokens",
     mixing_after_attention: "mixes tokens",
+    convolution_by_fft: "mixes tokens",
     through_a_closure: "closure",
     through_parameters: "closure",
     through_a_hook: "closure",
     escaping_loss: "context.add_loss",
+    escaping_from_the_last_slice: "context.add_loss",
     local_loss: r"Partial\(value\)",
 }
 
@@ -178,6 +201,131 @@ def test_mixed_tokens_are_refused_on_one_rank_and_without_gradients_if_there_are
     with torch.inference_mode(), pytest.raises(StrettoError, match="mixes tokens"):
         convolution(None)(x)
     assert convolution(None, slices=1)(x).shape == x.shape
+
+
+def test_mixing_behind_a_zero_weight_is_refused_once_that_has_moved():
+    decoder = decoder_of(None, lambda m, x, c: m.down(m.up(x + m.extra * x.roll(1, 0))), lambda _: ones())
+    decoder.blocks[0].feed_forward.extra.data.zero_()
+    optimizer = torch.optim.Adam(decoder.parameters(), 0.01)
+    with pytest.raises(StrettoError, match="mixes tokens"):
+        for _ in range(4):
+            decoder(randn(2, 9, WIDTH).float().to(DEVICE)).square().sum().backward()
+            optimizer.step()
+
+
+def test_a_sublayer_can_decline_the_audit():
+    decoder, x = convolution(None), randn(2, 9, WIDTH).float().to(DEVICE)
+    decoder.blocks[0].feed_forward.stretto_audit = False
+    assert decoder(x).shape == x.shape
+
+
+def hooked_on_the_first_rank(group):
+    (model, weights), seen = build(group, "gpt2", slices=2), []
+    if group.rank() == 0:
+        model.decoder.blocks[0].feed_forward.up.register_forward_hook(lambda _, __, y: seen.append(y))
+    check_loss(model, weights, *batch(model.config))
+    torch.save(seen, file := io.BytesIO())
+    assert all(map(torch.equal, torch.load(io.BytesIO(file.getvalue())), seen))
+    model, _ = build(group, "gpt2", slices=2)
+    if group.rank() == 0:
+        model.decoder.blocks[0].feed_forward_norm.register_forward_hook(lambda *_: None)
+    with pytest.raises(StrettoError, match="hook on some ranks only"):
+        model.loss(*batch(model.config))
+
+
+def test_one_rank_may_watch_a_sublayer_and_save_what_it_saw_but_not_a_norm(ranks):
+    ranks.run(2, hooked_on_the_first_rank)
+
+
+def probe_from_a_hook(group):
+    model, _ = build(group, "gpt2", slices=2)
+    options, found = {"group": group, "dtype": torch.float64, "device": DEVICE}, []
+    probe = torch.nn.Sequential(
+        nn.ColumnParallelLinear(10, 8, **options), nn.RowParallelLinear(8, 3, **options)
+    )
+    sublayer = model.decoder.blocks[0].feed_forward
+    sublayer.register_forward_pre_hook(lambda _, x: found.append((x[0].detach(), probe(x[0].detach()))))
+    model.loss(*batch(model.config))
+    assert found and all(torch.equal(y, probe(x)) for x, y in found)
+
+
+def test_a_hook_may_call_layers_that_are_not_in_the_block(ranks):
+    ranks.run(2, probe_from_a_hook)
+
+
+def statistics_after_one_pass(group):
+    def body(m, x, context):
+        return m.down(m.up(m.extra(x)))
+
+    torch.manual_seed(0)
+    decoder = decoder_of(
+        group,
+        body,
+        lambda _: torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.BatchNorm1d(WIDTH)),
+        slices=1,
+    )
+    loaded(decoder.blocks[0].attention)
+    decoder(randn(2, 9, WIDTH).float().to(DEVICE))
+    norm = decoder.blocks[0].feed_forward.extra[1]
+    return torch.cat([norm.running_mean, norm.running_var, norm.num_batches_tracked[None]]).cpu()
+
+
+def test_the_audit_leaves_running_statistics_alone(ranks):
+    assert_near(ranks.run(2, statistics_after_one_pass)[0], statistics_after_one_pass(None), 1e-5)
+
+
+def test_a_users_compiled_function_still_compiles():
+    graphs = []
+    helper = torch.compile(
+        lambda x: x.sin(), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    decoder = decoder_of(None, lambda m, x, c: m.down(helper(m.up(x))))
+    for _ in range(2):
+        decoder(randn(2, 9, WIDTH).float().to(DEVICE))
+    assert graphs
+
+
+class Doubling(torch.autograd.Function):
+    """As a Triton kernel would: into new memory and then in place, unseen by torch."""
+
+    @staticmethod
+    def forward(ctx, x):
+        y, z = torch.empty_like(x), x.clone()
+        with _disable_current_modes():
+            y.copy_(x)
+            z.mul_(3)
+        return z - y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def own_kernel(group, **options):
+    return decoder_of(group, lambda m, x, c: m.down(Doubling.apply(m.up(x))), **options)
+
+
+def complex_rotation(group, **options):
+    def body(m, x, context):
+        z = torch.view_as_complex(m.up(x).unflatten(1, (-1, 2)).clone())
+        return m.down(torch.view_as_real(z.mul_(0.6 + 0.8j)).flatten(1))
+
+    return decoder_of(group, body, unit=2, **options)
+
+
+def scan_by_chunks(group, **options):
+    def body(m, x, context):
+        inner = m.up(x)
+        return m.down(context.extend(inner)[: -len(x)].sum(0) + inner.cumsum(0))
+
+    return decoder_of(group, body, **options)
+
+
+def one_head_a_rank_without_unit(group, **options):
+    def body(m, x, context):
+        return m.down(context.attend(*[m.up(x).unflatten(1, (-1, INNER // 2))] * 3).flatten(1))
+
+    return decoder_of(group, body, **options)
 
 
 def per_head_norm(group, **options):
@@ -247,6 +395,11 @@ def like_one_process(group, make, options):
 @pytest.mark.parametrize("make", [per_head_norm, slope_of_each_head_by_rank, gated, routed])
 def test_an_honest_sublayer_passes(ranks, make, tp):
     ranks.run(tp, like_one_process, make, {})
+
+
+@pytest.mark.parametrize("make", [own_kernel, complex_rotation, scan_by_chunks, one_head_a_rank_without_unit])
+def test_an_unusual_sublayer_passes(ranks, make):
+    ranks.run(2, like_one_process, make, {})
 
 
 @pytest.mark.parametrize(

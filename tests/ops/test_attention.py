@@ -73,7 +73,7 @@ def test_the_gpu_kernels_get_aligned_operands_and_no_bound_of_one():
     whole, shifted = torch.randn(4, 6, 8).bfloat16()[:, 2:4], rows[..., 1:9]
     assert attention_cuda._aligned(whole) is whole
     assert attention_cuda._aligned(shifted).stride() == (16, 8, 1)
-    slice = Packing.of(1, 9).cut([0, 8, 9], DEVICE, steady=True)[-1]
+    slice = Packing.of(1, 9).cut([0, 8, 9], DEVICE, room=63)[-1]
     assert attention_cuda._flash_sizes(slice.offsets, slice.bounds)[2:] == (2, 9)
 
 

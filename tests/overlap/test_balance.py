@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,7 +67,7 @@ def test_the_next_forward_takes_over_weight_gradients(ranks, options):
     # Attention has half the compute of the feed-forward, until weight gradients fill its turns.
     attention = [i for i in range(1, forward - 1) if (i - 1) % 4 < 2]
     assert {one[i] for i in attention} == {max(one[:forward]) / 2}
-    assert min(six[2 * forward + i] for i in attention) >= 0.8 * max(one[:forward])
+    assert statistics.mean(six[2 * forward + i] for i in attention) >= 0.9 * max(one[:forward])
 
 
 @pytest.mark.parametrize("options", [{}, {"recompute": "full"}], ids=str)
@@ -74,3 +75,19 @@ def test_every_exchange_of_a_backward_pass_has_compute_to_hide_behind(ranks, opt
     found = ranks.run(4, turns, 1, options)[0]
     backward = found[len(found) // 2 + 1 :]  # the first starts as the head ends
     assert min(backward) > 0.4 * statistics.mean(backward)
+
+
+def longest_queue(group, layers, options):
+    engine = make_engine(group, 4, 0, replace(WIDE, layers=layers), slices=2, recompute="full", **options)
+    queue, ids, lengths = engine.gradients, torch.zeros(2, 4, dtype=torch.long), []
+    work = queue.work
+    queue.work = lambda amount: lengths.append(len(queue.tasks)) or work(amount)
+    engine.accumulate([Batch(ids, ids, torch.tensor([0, 4, 8]))], 1.0)
+    return max(lengths)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": True}], ids=str)
+def test_the_queue_does_not_grow_with_depth(ranks, options):
+    """Or it would keep the activations that recomputation is there to free."""
+    shallow, deep = (ranks.run(4, longest_queue, layers, options)[0] for layers in (3, 12))
+    assert deep <= 1.25 * shallow

@@ -112,11 +112,11 @@ def test_process_group_named(ranks):
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
-def test_has_hooks(kind):
+def test_count_hooks(kind):
     module = torch.nn.Identity()
     with getattr(module, f"register_{kind}_hook")(lambda *_: None):
-        assert private.has_hooks(module)
-    assert not private.has_hooks(module)
+        assert private.count_hooks(module)
+    assert not private.count_hooks(module)
 
 
 def test_own_parameters_is_the_live_table():

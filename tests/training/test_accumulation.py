@@ -9,6 +9,7 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 from stretto.nn import LanguageModel
+from stretto.ops import cross_entropy
 from stretto.overlap import gradients
 from stretto.training.engines import build_engine
 from tests.ranks import DEVICE, assert_near
@@ -28,7 +29,6 @@ from tests.training.engine_tools import (
 )
 from tests.training.test_engines import assert_matches, trained
 
-# A GPU's head adds its own gradient only if the vocabulary needs no padding.
 UNTIED = dataclasses.replace(LLAMA, vocab_size=128, kv_heads=3, head_bias=True)
 
 
@@ -36,7 +36,7 @@ def through_autograd(group, tp, options):
     """The result of training, and the matrices whose gradient was a tensor of its own."""
     with mock.patch.object(gradients, "_add", wraps=gradients._add) as spy:
         result = trained(group, tp, 1, UNTIED, 2, **options)
-    return result, {tuple(call.args[1].shape) for call in spy.call_args_list if call.args[1].dim() == 2}
+    return result, [tuple(call.args[1].shape) for call in spy.call_args_list if call.args[1].dim() == 2]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +78,13 @@ def test_inductor_leaves_the_weight_gradients_to_the_queue_and_fuses_the_residua
     assert_near(engine.step(0.0), reference(config, 1)[0][0, 1], 1e-4)
     assert re.search(r"_fused_\w*add\w*rsqrt", forward)
     assert len(re.findall(r"extern_kernels\.(?:add)?mm\(", backward)) == 4  # the inputs' gradients alone
+
+
+def test_a_head_that_a_gpu_pads_adds_to_its_sum_too():
+    with mock.patch.object(cross_entropy, "_alignment", return_value=48):
+        result, shapes = through_autograd(None, 1, {})
+    assert_matches([result], reference(UNTIED, 2))
+    assert shapes == [(128, UNTIED.hidden_size)] * 6  # the embedding's, in each of six passes
 
 
 def test_lora_factors_make_no_gradient_of_their_own(ranks):

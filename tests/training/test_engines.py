@@ -408,6 +408,7 @@ def test_deepspeed_in_one_process():
         assert_matches([(history, state_of(engine))], (expected, weights))
         for shard, weight in zip(engine.shards, working_weights(engine), strict=True):
             assert_near(weight, weights[shard.name], 1e-4, shard.name)
+        engine.release()
     finally:
         dist.destroy_process_group()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stretto.nn.builtin import is_builtin
 from stretto.training.engines import buckets, reducer
 from tests.comm.test_links import travelling
 from tests.nn.cases import batch, build, check_loss
@@ -185,3 +187,16 @@ def test_only_its_holders_sum_a_shared_kv_head_and_only_once(ranks, case):
         fellows = [1, 1, 0, 0] if rank < 2 else [0, 0, 1, 1]
         assert [each for each in found if each[0] != "all"] == [(fellows, ONE_HEAD)]
         assert sum(size for whom, size in found if whom == "all") <= 9 * 128  # the norms and row biases
+
+
+def released(group):
+    engine = make_engine(group, 2, 1)
+    train(engine, range(1))
+    model, state = engine.model, weakref.ref(engine.partitions[0].exp_avg)
+    engine.release()
+    del engine
+    return state() is None, is_builtin(model)
+
+
+def test_a_released_engine_leaves_nothing_on_its_model(ranks):
+    assert ranks.run(4, released) == [(True, True)] * 4

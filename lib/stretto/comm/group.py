@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from stretto.comm.mesh import gather
 from stretto.errors import StrettoError
 from stretto.ops.moves import Move, move
 
@@ -49,10 +48,6 @@ class Group:
         if self.size > 1:
             dist.broadcast_object_list(values, group=self.process_group, group_src=0)
         return values[0]
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, on every rank."""
-        return gather(value, self.process_group if self.size > 1 else None)
 
 
 def partition(size: int, parts: int, unit: int = 1) -> list[range]:

@@ -64,15 +64,20 @@ class Audit:
         x, watch = x.view_as(x), _Watch(self.faults, self.weights)
         watched = _WatchedContext(context, watch)
         with ExitStack() as stack:
-            if self.sliced:
-                watch.change_tokens(x)
+            watch.change_tokens(x)
             if self.sharded:
                 watch.hook_into(modules, stack)
+            # Or a function that the user has compiled would give up for good, on meeting the shadows.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             collecting = stack.enter_context(Collecting())
             stack.enter_context(watch.mode)
             y = update(x if norm is None else norm(x), watched).term
-        for result in (y, *watched.losses):
-            watch.check_result(result)
+        watch.check_tokens(y)
+        # A scan may mix a slice's own tokens directly, and add what `extend` tells of the earlier ones.
+        if self.sliced and watch.mixes_tokens and not watched.reads_earlier_tokens:
+            self.faults.append(_MIXES_TOKENS)
+        if any(watch.is_local(loss) for loss in watched.losses):
+            self.faults.append(_LOCAL_LOSS)
         for name in ("present", "losses", "loss_terms"):  # fresh views, as these may leave the step
             setattr(context, name, tuple(value.view_as(value) for value in getattr(watched, name)))
         y = y.view_as(y)
@@ -87,6 +92,7 @@ class _Watch:
     def __init__(self, faults: list[str], weights: set[Tensor]) -> None:
         self.faults, self.weights = faults, weights
         self.tokens, self.features = Shadow(), Shadow()
+        self.mixes_tokens = False
         self.ends: dict[str, tuple[Shadow, Shadow]] = {}  # by parameter, for its first value and its last
         self.mode = Shadowing([self.tokens, self.features])
         self.units = math.inf  # the fewest that a column-parallel layer of this sublayer has on this rank
@@ -105,13 +111,10 @@ class _Watch:
                     _differ(x[part], changed[part], x)
                     for part in (slice(middle.start), slice(middle.stop, None))
                 ):
-                    self.faults.append(_MIXES_TOKENS)
+                    self.mixes_tokens = True
 
-    def check_result(self, x: Tensor) -> None:
-        if x.dim():
-            self.check_tokens(x)
-        elif self.features.of(x) is not None and not self.features.travelled:
-            self.faults.append(_LOCAL_LOSS)
+    def is_local(self, x: Tensor) -> bool:
+        return self.features.of(x) is not None and not self.features.travelled
 
     def hook_into(self, modules: tuple[nn.Module, ...], stack: ExitStack) -> None:
         """Last in and first out, so that the hooks find the weights that FSDP2 or ZeRO-3 lend."""
@@ -125,21 +128,12 @@ class _Watch:
 
     def _change_parameters(self, sublayer: nn.Module, arguments: Any) -> None:
         self.units = math.inf
-        modules = sublayer.named_modules() if parallel_linears([sublayer]) else ()
-        for path, module in modules:
-            for name, parameter in (
-                () if isinstance(module, ShardedModule) else module.named_parameters(path, False)
-            ):
-                if (
-                    type(parameter) is nn.Parameter
-                    and parameter.is_floating_point()
-                    and parameter.numel() > 1
-                ):
-                    self.ends[name] = ends = Shadow(), Shadow()
-                    self.mode.shadows += ends
-                    with self.mode.pausing():  # NaN shows even through a weight or an activation of zero
-                        for shadow, end in zip(ends, (0, -1), strict=True):
-                            shadow.branch(parameter)[(end,) * parameter.dim()] = math.nan
+        for name, parameter in _ordinary_parameters(sublayer).items():
+            self.ends[name] = ends = Shadow(), Shadow()
+            self.mode.shadows += ends
+            with self.mode.pausing():  # NaN shows even through a weight or an activation of zero
+                for shadow, end in zip(ends, (0, -1), strict=True):
+                    shadow.branch(parameter)[(end,) * parameter.dim()] = math.nan
 
     def _change_features(self, layer: Any, arguments: Any, output: Any) -> None:
         self.weights.update(layer.sharded_parameters())
@@ -165,33 +159,49 @@ class _Watch:
             x = arguments[0]
             if (changed := self.features.of(x)) is not None and _differ(x[..., -1], changed[..., -1], x):
                 self.faults.append(_MIXES_FEATURES)
-            for name, ends in self.ends.items() if self.units > 1 else ():
+            for name, ends in self.ends.items():
                 first, last = (_features_reached(x, shadow) for shadow in ends)
-                if first and last and max(first) < min(last):
+                if self.units > 1 and first and last and max(first) < min(last):
                     self.faults.append(_LOCAL_PARAMETER.format(name))
 
 
 class _WatchedContext(Context):
-    """What goes in must not be mixed yet; what comes out is mixed in the right way."""
-
     def __init__(self, context: Context, watch: _Watch) -> None:
         super().__init__(context.slice, context.past)
         self.watch = watch
+        self.attentions = 0
 
-    def extend(self, x: Tensor) -> Tensor:
-        self.watch.check_tokens(x)
-        extended = super().extend(x).clone()
-        self.watch.tokens.forget(extended)
-        return extended
+    @property
+    def reads_earlier_tokens(self) -> bool:
+        """Whether the sublayer has called `extend` itself. Attention calls it for keys and for values."""
+        return len(self.present) > 2 * self.attentions
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, dropout: float = 0.0
     ) -> Tensor:
-        self.watch.check_tokens(q)
+        """What goes in must not be mixed yet, and what comes out is mixed in the right way."""
+        self.attentions += 1
+        for x in (q, k, v):
+            self.watch.check_tokens(x)
         found = super().attend(q, k, v, window, dropout)
-        if self.watch.tokens.of(q) is not None:
-            self.watch.change_tokens(found)
+        self.watch.change_tokens(found)
+        if k.shape[1] == 1:  # all local features belong together, whatever unit the layers were told
+            self.watch.features.forget(found)
+            self.watch.units = 1
         return found
+
+
+def _ordinary_parameters(sublayer: nn.Module) -> dict[str, nn.Parameter]:
+    """Those that could have been sized by local features."""
+    if not parallel_linears([sublayer]):
+        return {}
+    return {
+        name: parameter
+        for path, module in sublayer.named_modules()
+        if not isinstance(module, ShardedModule)
+        for name, parameter in module.named_parameters(path, recurse=False)
+        if type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.numel() > 1
+    }
 
 
 def _middle(x: Tensor) -> slice:

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from stretto.runtime.private import has_hooks
+from stretto.runtime.private import count_hooks
 
 Kind = TypeVar("Kind", bound=type[nn.Module])
 
@@ -23,6 +23,6 @@ def is_builtin(module: nn.Module) -> bool:
     Only then are shortcuts safe that go past autograd or count on what the module reads.
     """
     return all(
-        type(part) in _KINDS and not has_hooks(part) and "forward" not in vars(part)
+        type(part) in _KINDS and not count_hooks(part) and "forward" not in vars(part)
         for part in module.modules()
     )

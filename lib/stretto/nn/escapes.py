@@ -38,6 +38,9 @@ def confine(tensors: list[Tensor], first_node: int) -> None:
 class _Confined(Tensor):
     """It can be read, logged and stored as any tensor. Only a backward pass through such a use raises."""
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with as_plain_tensors():
@@ -52,5 +55,6 @@ class _Confined(Tensor):
 def _refuse(grad: Tensor) -> NoReturn:
     raise StrettoError(
         "The loss uses a value from inside a block, such as a router's auxiliary loss, and on several ranks "
-        "its gradient would be wrong. Call context.add_loss(value) in the sublayer instead."
+        "its gradient would be wrong. Call context.add_loss(value) in the sublayer instead, and do not "
+        "divide by the number of ranks."
     )

@@ -1,5 +1,6 @@
 """Watches over a user's code in and around the blocks, so that a mistake raises and never trains wrongly."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from stretto.comm import Group
 from stretto.errors import StrettoError
 from stretto.nn.audit import Audit
+from stretto.nn.norm import fused
 from stretto.nn.replicated import is_alias
 from stretto.nn.sharding import ShardedModule, shards
 from stretto.ops.moves import JOIN
@@ -18,84 +20,106 @@ from stretto.overlap.scope import STEP
 from stretto.overlap.slices import Past
 from stretto.overlap.steps import Runner, Step, StepResult
 from stretto.runtime.capture import is_capturing
-from stretto.runtime.private import next_node_number, node_number
+from stretto.runtime.private import count_hooks, is_counting_flops, next_node_number, node_number
 
-DRIFT_CHECK_EVERY = 4  # passes; a check makes the host wait for the device
-DRIFT_SAMPLE = 256  # values of each replicated parameter
+CHECK_EVERY = 4  # passes between two comparisons of the ranks, each of which makes the host wait
+SAMPLE = 256  # values of each replicated parameter that are compared
+# A weight that starts at zero hides what lies behind it, so a sublayer is audited again after some updates.
+AUDITED_PASSES = (1, 4, 16, 64)
 
 _DRIFTED = (
-    "The ranks of a tensor-parallel group no longer agree on the weights that all of them hold. "
+    "The ranks of a tensor-parallel group do not agree on the weights that all of them hold. "
     "torch.nn.utils.clip_grad_norm_ causes that, because it sees one rank's shards: "
     "use stretto.nn.clip_grad_norm_(model, max_norm). Otherwise, check that all ranks load and update alike."
+)
+_UNEQUAL_NORMS = (
+    "A block's norm has a hook on some ranks only. A hook moves the norm out of the exchange, and the ranks "
+    "must agree on that: register it on all of them."
 )
 _UNSEEN = (
     "A sublayer used a tensor that needs a gradient and is no attribute of its modules: it came through a "
     "closure, a list, a hook or parameters(). Each rank would get only a part of that gradient. "
     "Read it as an attribute of a module in the sublayer."
 )
+_WAY_OUT = " If you are sure that the sublayer is right, give it the attribute stretto_audit = False."
 
 
 class Guards:
     """What a decoder remembers of its checks, from one pass to the next."""
 
     def __init__(self) -> None:
-        self.audited: set[Hashable] = set()
         self.passes = 0
+        self.passes_of: Counter[Hashable] = Counter()  # of each step with a user's code, in each mode
 
-    def check_for_drift(self, modules: Sequence[nn.Module], group: Group, device: torch.device) -> None:
+    def compare_ranks(self, modules: Sequence[nn.Module], group: Group, device: torch.device) -> None:
+        """Now and then, raise unless the ranks agree on what they must."""
         if group.size == 1 or not torch.is_grad_enabled() or device.type == "meta" or is_capturing(device):
             return
         self.passes += 1
-        if self.passes % DRIFT_CHECK_EVERY:
+        if self.passes % CHECK_EVERY != 1:
             return
-        copies = [s.parameter for s in shards(nn.ModuleList(modules)) if s.is_replicated]
+        whole = nn.ModuleList(modules)
         # ZeRO-3 has a parameter's values here only now and then, and does its own clipping.
-        trained = [p for p in copies if p.requires_grad and not hasattr(p, "ds_id")]
-        values = [_local(p).detach().flatten()[:DRIFT_SAMPLE] for p in trained]
-        if not sum(map(len, values)):
-            return
-        by_rank = group.move(torch.cat(values)[None], JOIN)
+        copies = [s.parameter for s in shards(whole) if s.is_replicated and not hasattr(s.parameter, "ds_id")]
+        values = [_local(p).detach().flatten()[:SAMPLE] for p in copies if p.requires_grad]
+        fused_norms = torch.tensor([sum(fused(m) is not None for m in whole.modules())], dtype=torch.float32)
+        by_rank = group.move(torch.cat([fused_norms.to(device), *values])[None], JOIN)
+        apart = (by_rank - by_rank[0]).abs().amax(0)
+        if apart[0]:
+            raise StrettoError(_UNEQUAL_NORMS)
         # Three or more replicas may sum a gradient in another order on each rank, which is no mistake.
-        coarsest = max(torch.finfo(x.dtype).eps for x in values)
+        coarsest = max((torch.finfo(x.dtype).eps for x in values), default=0)
         rounding = max(1e-4, 16 * coarsest) if dist.get_world_size() > 2 * group.size else 0.0
-        if (by_rank - by_rank[0]).abs().max() > rounding * by_rank.abs().max():
+        if len(apart) > 1 and apart.max() > rounding * by_rank[:, 1:].abs().max():
             raise StrettoError(_DRIFTED)
 
 
 class StepGuard:
-    """Runs the steps of one pass that have a user's code, and audits each on the first slice it meets."""
+    """Runs the steps of one pass that have a user's code, and audits them in their first passes.
+
+    It makes no collective, because a hook may be there on one rank alone.
+    """
 
     def __init__(
         self, guards: Guards, runner: Runner, steps: Sequence[Step], group: Group, slices: Sequence[Slice]
     ) -> None:
-        self.audited, self.runner, self.steps, self.group = guards.audited, runner, steps, group
+        self.passes_of, self.runner, self.steps, self.group = guards.passes_of, runner, steps, group
         self.sliced, self.first_node = len(slices) > 1, next_node_number()
+        device = slices[0].positions.device
+        watched = is_capturing(device) or is_counting_flops() or device.type == "meta"
+        self.can_audit = (self.sliced or group.size > 1) and max(map(len, slices)) > 1 and not watched
+        self.audited: dict[tuple[nn.Module, ...], bool] = {}  # in this pass, by a step's modules
 
     def run(self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past) -> StepResult:
-        first_node, case = next_node_number(), self._case(step)
-        if case in self.audited or not self._can_audit(x):
-            result = self.runner(step, x, h, slice, past)
+        first_node = next_node_number()
+        if step.modules not in self.audited:
+            self.audited[step.modules] = self.can_audit and self._is_due(step)
+        if self.audited[step.modules]:
+            result = self._run_audited(step, x, h, slice, past)
         else:
-            audit = Audit(step, self.group, self.sliced)
-            # The audit watches single operations. The compiler would hide them, and "cheap" count them.
-            plain = Runner("none" if self.runner.recompute == "none" else "full")
-            result = plain(audit.step, x, h, slice, past)
-            if self.group.size > 1 and self._reads_unseen_tensor(result, x, past, audit.weights):
-                audit.faults.append(_UNSEEN)
-            # One rank may see what another cannot, and all must stop.
-            if faults := [fault for found in self.group.gather(audit.faults) for fault in found]:
-                raise StrettoError(faults[0])
-            self.audited.add(case)
+            result = self.runner(step, x, h, slice, past)
         self._label_nodes(step, result, x, first_node)
         return result
 
-    def _case(self, step: Step) -> Hashable:
-        modules = tuple((part, part.training) for module in step.modules for part in module.modules())
-        return modules, torch.is_grad_enabled(), self.sliced
+    def _is_due(self, step: Step) -> bool:
+        parts = [part for module in step.modules for part in module.modules()]
+        case = tuple((p, p.training, count_hooks(p)) for p in parts), torch.is_grad_enabled(), self.sliced
+        self.passes_of[case] += 1
+        return self.passes_of[case] in AUDITED_PASSES and all(
+            getattr(p, "stretto_audit", True) for p in parts
+        )
 
-    def _can_audit(self, x: Tensor) -> bool:
-        divided = self.sliced or self.group.size > 1
-        return divided and len(x) > 1 and not x.is_meta and not is_capturing(x.device)
+    def _run_audited(self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past) -> StepResult:
+        audit = Audit(step, self.group, self.sliced)
+        # The audit watches single operations. The compiler would hide them, and "cheap" count them.
+        plain = Runner("none" if self.runner.recompute == "none" else "full")
+        result = plain(audit.step, x, h, slice, past)
+        if self.group.size > 1 and self._reads_unseen_tensor(result, x, past, audit.weights):
+            audit.faults.append(_UNSEEN)
+        if audit.faults:
+            self.passes_of.clear()  # so that another try is refused too
+            raise StrettoError(audit.faults[0] + _WAY_OUT)
+        return result
 
     def _label_nodes(self, step: Step, result: StepResult, x: Tensor, first_node: int) -> None:
         """Let a checkpoint within the sublayer find its way back into the step."""

@@ -144,7 +144,7 @@ class ColumnParallelLinear(ParallelLinear):
         self._place_rows("lora_b", (rank,), 0.0, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        if in_step(self):
+        if not self.gather_output and in_step(self):
             return self._affine(x, self._local("bias"))
         with summed_gradients(
             [self] if self.lora_scale or "shared_weight" in self.placements else [], self.group

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from stretto.comm.exchange import FusedNorm
 from stretto.nn.builtin import builtin
 from stretto.ops.norm import norm
-from stretto.runtime.private import has_hooks
+from stretto.runtime.private import count_hooks
 
 
 @builtin
@@ -38,7 +38,7 @@ def fused(module: Any) -> FusedNorm | None:
     """The module as an exchange's norm, unless it is of another kind or someone watches its calls."""
     if type(module) not in (LayerNorm, RMSNorm, nn.LayerNorm, nn.RMSNorm):
         return None
-    if has_hooks(module) or module.weight is None or module.eps is None or len(module.normalized_shape) > 1:
+    if count_hooks(module) or module.weight is None or module.eps is None or len(module.normalized_shape) > 1:
         return None
     return FusedNorm(
         module.weight, getattr(module, "bias", None), module.eps, isinstance(module, nn.LayerNorm)

@@ -51,13 +51,15 @@ class Pass:
         self.loss_terms: list[Tensor] = []
         self.drops = any(_drops(module) for root in modules for module in root.modules())
         self.foreign: set[tuple[nn.Module, ...]] = set()  # the modules of each step that runs a user's code
-        if isinstance(run, Runner):
-            if gradients is None:
-                self.foreign = {step.modules for step in steps if not all(map(is_builtin, step.modules))}
-                guards.check_for_drift(modules, self.group, slices[0].positions.device)
-            run = replace(run, random=self.drops or bool(self.foreign))
-            self.guard = StepGuard(guards, run, steps, self.group, slices)
-        self.run = run
+        self.run, self.guard = run, None
+        if not isinstance(run, Runner):
+            return
+        if gradients is None:
+            self.foreign = {step.modules for step in steps if not all(map(is_builtin, step.modules))}
+            guards.compare_ranks(modules, self.group, slices[0].positions.device)
+        self.run = runner = replace(run, random=self.drops or bool(self.foreign))
+        if self.foreign:
+            self.guard = StepGuard(guards, runner, steps, self.group, slices)
 
     @contextmanager
     def forward(
@@ -99,7 +101,7 @@ class Pass:
     def _run_step(
         self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past
     ) -> tuple[Tensor, Tensor, Past]:
-        if step.modules in self.foreign:
+        if self.guard and step.modules in self.foreign:
             result = self.guard.run(step, x, h, slice, past)
         else:
             result = self.run(step, x, h, slice, past, self._queued_weights(step, len(slice)))

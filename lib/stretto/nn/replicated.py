@@ -35,8 +35,11 @@ def summed_gradients(roots: Iterable[nn.Module], group: Group) -> Iterator[set[n
     FSDP2 and ZeRO-3 lend parameters only for one module's call, so theirs are replaced for that
     call. Yields the modules that own such borrowed parameters.
     """
+    if group.size == 1:
+        yield set()
+        return
     by_lender: dict[nn.Module | None, list[_Copy]] = {}
-    for root in roots if group.size > 1 else ():
+    for root in roots:
         for lender, copy in _copies(root, None, Holders(range(group.size))):
             by_lender.setdefault(lender, []).append(copy)
     with ExitStack() as stack:
@@ -65,9 +68,9 @@ def _copies(
             whole = parameter.shape == getattr(parameter, "ds_shape", parameter.shape)
             resident = whole and getattr(parameter, "ds_persist", True)
             yield lender if resident else module, _Copy(module, name, holders)
-    for name, value in vars(module).items() if torch.is_grad_enabled() else ():
-        if isinstance(value, Tensor):  # one set from outside, such as an encoder's output, is replicated too
-            yield None, _Copy(module, name, everyone)
+    if torch.is_grad_enabled():  # a tensor set from outside, such as an encoder's output, is replicated too
+        given = [name for name, value in vars(module).items() if isinstance(value, Tensor)]
+        yield from ((None, _Copy(module, name, everyone)) for name in given)
     for child in module.children():
         yield from _copies(child, lender, everyone)
 

@@ -64,7 +64,7 @@ def linear_cross_entropy(
         )
     needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias)]
     name = group.group_name if group is not None and group.size() > 1 else None
-    if into is not None and needs[1] and not _padding(weight):
+    if into is not None and needs[1]:
         return _Summing.apply(x, weight, bias, targets, first, name, [needs[0], False, needs[2]], into)
     return _fused(x, weight, bias, targets, first, name, needs)[0]
 
@@ -131,7 +131,12 @@ def _by_chunks(
         if needs[1]:
             add_weight_gradient_(grad_weight, logits, x[rows], overwrite=rows.start == 0)
         if into:
-            add_weight_gradient_(into.total, logits, _times(x[rows], into.scale, x.dtype))
+            scaled = _times(x[rows], into.scale, x.dtype)
+            # The sum has no rows for the padding. Its last few go apart, so that the rest keep a round size.
+            round_size = local_vocab - local_vocab % _alignment(weight)
+            for part in (slice(0, round_size), slice(round_size, local_vocab)):
+                if part.stop > part.start:
+                    add_weight_gradient_(into.total[part], logits[:, part], scaled)
         if needs[2]:
             grad_bias += logits.sum(0, dtype=grad_bias.dtype)
     return loss, grad_x, grad_weight[:local_vocab], grad_bias[:local_vocab]
@@ -156,9 +161,13 @@ def _empty_results(
     )
 
 
+def _alignment(weight: Tensor) -> int:
+    return CUDA_ALIGNMENT if weight.is_cuda else 1
+
+
 def _padding(weight: Tensor) -> int:
     """Rows to add to the local vocabulary, so that it is not empty and its size suits the matmul."""
-    alignment = CUDA_ALIGNMENT if weight.is_cuda else 1
+    alignment = _alignment(weight)
     return -len(weight) % alignment if len(weight) else alignment
 
 

@@ -53,7 +53,11 @@ class Balance:
         loads = [turn.forward for turn in turns]
         *self.forward, at_end = fill_up([first, *loads, last], queue.backlog)
         self.forward[-1] += at_end
-        self.backward = fill_up([0, *(turn.backward for turn in turns)], new - carried)
+        # Backward's last exchange gets one step's worth at most. LoRA's tasks are cheap enough to all fit
+        # there, but would keep every layer's activations until then.
+        loads, due = [turn.backward for turn in turns], new - carried
+        tail = min(fill_up([0, *loads], due)[0], slices * max(turn.weight_gradients for turn in turns))
+        self.backward = [tail, *fill_up(loads, due - tail)]
         self.queue, self.slices, self.exchanges = queue, slices, 0
 
     def started(self, handle: Tensor) -> None:

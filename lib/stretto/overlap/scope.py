@@ -44,24 +44,28 @@ def lent(loans: Sequence[Loan]) -> Iterator[None]:
 
 
 @contextmanager
-def step_scope(loans: Sequence[Loan]) -> Iterator[None]:
-    outer, _thread.in_step = is_step_running(), True
+def step_scope(modules: tuple[nn.Module, ...], loans: Sequence[Loan]) -> Iterator[None]:
+    outer = dict(vars(_thread))
+    _thread.running, _thread.modules = True, modules
     try:
         with lent(loans):
             yield
     finally:
-        _thread.in_step = outer
+        vars(_thread).clear()
+        vars(_thread).update(outer)
 
 
 def is_step_running() -> bool:
-    return getattr(_thread, "in_step", False)
+    return getattr(_thread, "running", False)
 
 
 def in_step(layer: nn.Module) -> bool:
-    """Whether a step is calling `layer`, so that the exchanges around the step do its collectives."""
+    """Whether a step of its own is calling `layer`, so that the exchanges around it do its collectives."""
+    if torch.compiler.is_compiling():  # code that looked at which layer it is could serve no other block
+        return is_step_running()
     if is_step_running():
-        return True
-    if torch.compiler.is_compiling() or (node := running_node()) is None:
-        return False
-    # A checkpoint within a user's sublayer calls its layers again in backward, long after the step.
-    return any(layer in module.modules() for module in node.metadata.get(STEP, ()))
+        modules = _thread.modules
+    else:  # a checkpoint within a user's sublayer calls its layers again in backward, long after the step
+        node = running_node()
+        modules = () if node is None else node.metadata.get(STEP, ())
+    return any(layer in module.modules() for module in reversed(modules))

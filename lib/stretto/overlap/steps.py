@@ -58,7 +58,7 @@ class Runner:
         if h is not None and not h.dim():  # so that the first block needs no code of its own
             h = torch.zeros_like(x, requires_grad=x.requires_grad)
         _mark_lengths(slice, x, h, *past)
-        with step_scope(loans):
+        with step_scope(step.modules, loans):
             return StepResult(
                 *_compiled(self.backend)(self.recompute, True, _update, step, x, h, slice, past)
             )
@@ -94,9 +94,9 @@ def _update(step: Step, x: Tensor, slice: Slice, past: Past) -> tuple[Any, ...]:
     return y, context.present if slice.leaves_past else (), context.losses, context.loss_terms
 
 
-def _update_in_scope(loans: Sequence[Loan], *arguments: Any) -> tuple[Any, ...]:
-    with step_scope(loans):
-        return _update(*arguments)
+def _update_in_scope(loans: Sequence[Loan], step: Step, *arguments: Any) -> tuple[Any, ...]:
+    with step_scope(step.modules, loans):
+        return _update(step, *arguments)
 
 
 def _is_costly(context: Any, op: Any, *arguments: Any, **options: Any) -> bool:

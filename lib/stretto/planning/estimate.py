@@ -38,9 +38,11 @@ def memory(model: ModelFacts, plan: Plan, seq_len: int) -> dict[str, float]:
 
     # In Stretto's engine fp32 weights are their own masters. DeepSpeed always keeps a copy.
     masters = 0 if size == 4 and not plan.deepspeed else 4
+    # Over Gloo, a reduce-scatter receives the other replicas' terms before it adds them.
+    inboxes = 1 - share(1) if plan.hardware.device == "cpu" and not plan.deepspeed else 0
     return {
         "weights": size * (trained + model.parameters.local_frozen) * share(3),
-        "gradients": 4 * trained * share(2),
+        "gradients": 4 * trained * (share(2) + inboxes),
         "optimizer": 0 if plan.offload else (8 + masters) * trained * share(1),
         "activations": size * _activations(model, plan, plan.micro_batch * seq_len),
     }

@@ -45,7 +45,7 @@ class Plan:
     graphs: FastPath
     fused_attention: FastPath
     matmul_accumulation: FastPath  # a matmul adds a weight's gradient straight to its fp32 sum
-    deferred_gradients: FastPath  # weight gradients are queued, and run while exchanges travel
+    deferred_gradients: FastPath  # weight gradients are queued: behind exchanges, or else after their step
     carried_gradients: FastPath  # some of that queue runs in the next micro-batch's forward pass
     exchange_overlap: FastPath
     reduction_overlap: FastPath
@@ -108,6 +108,7 @@ def make_plan(
         or _reason(micro_batches == 1, "one micro-batch a step")
         or _reason(train.recompute != "none", f"train.recompute={train.recompute}")
     )
+    no_reduction_overlap = one_replica or (own_class if deepspeed and zero == 1 else None)
     no_gather_overlap = one_replica or on_deepspeed or _reason(zero == 0, "ZeRO stage 0") or own_class
 
     return Plan(
@@ -132,7 +133,7 @@ def make_plan(
         deferred_gradients=FastPath("deferred weight gradients", no_queue),
         carried_gradients=FastPath("weight gradients in the next forward", no_carrying),
         exchange_overlap=FastPath("overlapped exchanges", no_exchanges or one_slice),
-        reduction_overlap=FastPath("gradient reduction behind backward", one_replica),
+        reduction_overlap=FastPath("gradient reduction behind backward", no_reduction_overlap),
         gather_overlap=FastPath("weight all-gather behind forward", no_gather_overlap),
     )
 

@@ -9,11 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stretto.comm import Group
+from stretto.comm.links import Link
 from stretto.comm.mesh import Mesh
 from stretto.models.language_model import build_block
 from stretto.nn import Packing, ParallelContextDecoder, add_lora
+from stretto.nn.guards import Guards
+from stretto.nn.passes import Pass
 from stretto.overlap.gradients import WeightGradients
-from stretto.overlap.schedule import Schedule
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.plan import Plan
 from stretto.runtime.capture import Recorder, everywhere
@@ -113,11 +116,11 @@ class _Probe:
         run = self.decoder.runner(slices, self.x.dtype, None)
 
         def forward(x: Tensor) -> Tensor:
-            schedule = Schedule(steps, slices, lambda *arguments: run(*arguments)[:3])
-            handles = schedule.enter(x, 0.0)
-            for block in self.decoder.blocks:
-                handles = block(handles, schedule=schedule)
-            return next(schedule.leave(handles))
+            with Pass([], steps, slices, Link(Group()), run, Guards(), self.queue).forward() as schedule:
+                handles = schedule.enter(x, 0.0)
+                for block in self.decoder.blocks:
+                    handles = block(handles, schedule=schedule)
+                return next(schedule.leave(handles))
 
         return self._trial(forward)
 

@@ -7,7 +7,7 @@ from stretto.runtime.meter import Moment
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOP/s of one large matrix product here: the yardstick of utilisation."""
+    """The FLOP/s of one large matmul here: the yardstick of utilisation."""
     size = 4096 if device.type == "cuda" else 384
     # Random values, because a GPU multiplies constants with less power and so at a higher clock.
     x = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))

@@ -24,4 +24,5 @@ def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor
     """The tensors that this call of an operator changes in place."""
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-    return tensors_in([given.get(name) for name in written])
+    undeclared = ["running_mean", "running_var"]  # by batch norm
+    return tensors_in([given.get(name) for name in (*written, *undeclared)])

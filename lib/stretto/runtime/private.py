@@ -78,10 +78,10 @@ def process_group_named(name: str) -> ProcessGroup:
     return distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether anyone watches this module's calls, forward or backward."""
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+def count_hooks(module: nn.Module) -> int:
+    """How many watch this module's calls, forward or backward."""
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

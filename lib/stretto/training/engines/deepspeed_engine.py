@@ -33,7 +33,7 @@ from stretto.training.engines import deepspeed_internals as internals
 from stretto.training.engines.base import Engine, adopt, seed_dropout
 from stretto.training.engines.lockstep import Lockstep
 from stretto.training.engines.regather import regathering
-from stretto.training.engines.state import Part, Partition, Segment
+from stretto.training.engines.state import Part, Partition, Segment, segments_within
 
 BUCKET = 1 << 24  # most elements in one reduction; DeepSpeed keeps two buffers of this size
 
@@ -201,14 +201,10 @@ class ShardedOptimizerEngine(DeepSpeedEngine):
 
     def _partitions(self) -> Iterator[Partition]:
         for group, master in zip(self.groups, self.masters, strict=True):
-            segments, mine = [], self.mesh.replica * len(master)
-            for shard in group.shards:
-                offset = internals.offset_in_group(shard.parameter)
-                first, stop = max(offset, mine), min(offset + shard.parameter.numel(), mine + len(master))
-                if first < stop:
-                    segments.append(
-                        Segment(shard, first - offset, slice(first - mine, stop - mine), writes=True)
-                    )
+            own = slice(self.mesh.replica * len(master), (self.mesh.replica + 1) * len(master))
+            starts = {shard: internals.offset_in_group(shard.parameter) for shard in group.shards}
+            places = [(shard, slice(at, at + shard.parameter.numel())) for shard, at in starts.items()]
+            segments = segments_within(own, places)
             yield Partition(group, master.detach(), segments)
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from stretto.comm.mesh import Mesh
 from stretto.config import OptimConfig
@@ -19,7 +21,7 @@ from stretto.overlap.gradients import WeightGradients
 from stretto.training.engines.base import Engine, adopt, seed_dropout
 from stretto.training.engines.buckets import Bucket, BucketLayout, lay_out
 from stretto.training.engines.reducer import Gatherer, Reducer, RowReducer
-from stretto.training.engines.state import Partition, Segment
+from stretto.training.engines.state import Partition, segments_within
 from stretto.training.graphs import Graphs
 
 # Weight gradients are carried from one micro-batch to the next within a chain, which is one CUDA graph.
@@ -64,8 +66,7 @@ class FlatEngine(Engine):
         self.rows = RowReducer(sparse, self.sums[sparse.parameter], mesh) if sparse else None
         self.gatherer = Gatherer(self.buckets, mesh.dp_group) if self.scattered and mesh.dp_group else None
         self.stale = False  # whether the other replicas' parts of the weights are behind
-        if self.gatherer and self.builtin:
-            _wait_in_forward(self.builtin, self.gatherer)
+        self.hooks = _wait_in_forward(self.builtin, self.gatherer) if self.builtin and self.gatherer else []
 
     def accumulate(
         self, batches: Sequence[Batch], scale: float, seeds: Sequence[int] | None = None
@@ -77,11 +78,12 @@ class FlatEngine(Engine):
             chain: list[Any] = list(batches[start : start + self.chain])
             if self.builtin:
                 chain = [self.builtin.prepare(b.ids, b.labels, b.offsets, static) for b in chain]
-            ends = start == 0, start + len(chain) == len(batches)
-            if self.graphs:  # which there are only without dropout
-                losses.append(self.graphs.train(partial(self._run, *ends, None), chain, ends))
+            first, last = start == 0, start + len(chain) == len(batches)
+            run = partial(self._run, first=first, last=last, seeds=seeds[start:] if seeds else None)
+            if self.graphs:  # there are graphs only without dropout, so they need no seeds
+                losses.append(self.graphs.train(partial(run, seeds=None), chain, role=(first, last)))
             else:
-                losses.append(self._run(*ends, seeds and seeds[start:], chain))
+                losses.append(run(chain))
         self.stale = False
         if self.rows:
             self.rows.reduce(batch.ids for batch in batches)
@@ -121,10 +123,12 @@ class FlatEngine(Engine):
 
     def release(self) -> None:
         self.gradients.close()
+        for hook in self.hooks:
+            hook.remove()
         if self.graphs:
             self.graphs.release()
 
-    def _run(self, first: bool, last: bool, seeds: Sequence[int] | None, chain: list[Any]) -> Tensor:
+    def _run(self, chain: list[Any], first: bool, last: bool, seeds: Sequence[int] | None) -> Tensor:
         """Forward and backward on a chain of micro-batches, which may be the step's `first` and its `last`.
 
         It leaves nothing in flight, and nothing that the host would have to do again for a graph's replay.
@@ -166,17 +170,13 @@ class FlatEngine(Engine):
         weights, grads = exact.to(self.dtype), torch.zeros_like(exact)
         size = layout.size // self.mesh.replicas if self.scattered else layout.size
         start = size * self.mesh.replica if self.scattered else 0
-        segments = []
+        own = slice(start, start + size)
         for shard, place in layout.places:
             adopt(shard.parameter, weights[place].view(shard.local_shape))
             self.sums[shard.parameter] = grads[place].view(shard.local_shape)
-            first, stop = max(place.start, start), min(place.stop, start + size)
-            if first < stop:
-                writes = self.scattered or self.writes[shard]
-                segments.append(
-                    Segment(shard, first - place.start, slice(first - start, stop - start), writes)
-                )
-        own = slice(start, start + size)
+        segments = segments_within(own, layout.places)
+        if not self.scattered:  # all replicas hold these, and share the saving
+            segments = [replace(segment, writes=self.writes[segment.shard]) for segment in segments]
         # In fp32 the weights are their own masters.
         master = weights[own] if weights is exact else exact[own].clone()
         shards = [shard for shard, _ in layout.places]
@@ -191,7 +191,7 @@ class FlatEngine(Engine):
         return next(s for s in self.shards if s.parameter is embedding.weight) if trained else None
 
 
-def _wait_in_forward(model: LanguageModel, gatherer: Gatherer) -> None:
+def _wait_in_forward(model: LanguageModel, gatherer: Gatherer) -> list[RemovableHandle]:
     """Have each part of the model wait for its own weights, while the later ones still travel."""
     # An exchange applies the next block's norm before that block is called.
     norms = [
@@ -207,5 +207,7 @@ def _wait_in_forward(model: LanguageModel, gatherer: Gatherer) -> None:
         if part is not None:
             counts[part] = gatherer.needed_for(part.parameters())
     counts[model.head] = len(gatherer.buckets)
-    for part, count in counts.items():
+    return [
         part.register_forward_pre_hook(lambda *_, count=count: gatherer.wait_for(count))
+        for part, count in counts.items()
+    ]

@@ -1,6 +1,6 @@
 """Training state in flat tensors, and where each stretch of them belongs in the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -39,6 +39,18 @@ class Segment:
     start: int
     place: slice
     writes: bool
+
+
+def segments_within(own: slice, places: Iterable[tuple[Shard, slice]]) -> list[Segment]:
+    """What lies in this replica's `own` part of a flat buffer, which has parameters at `places`."""
+    segments = []
+    for shard, place in places:
+        first, stop = max(place.start, own.start), min(place.stop, own.stop)
+        if first < stop:
+            segments.append(
+                Segment(shard, first - place.start, slice(first - own.start, stop - own.start), True)
+            )
+    return segments
 
 
 class Partition:
