@@ -307,3 +307,15 @@ def test_a_committed_checkpoint_of_format_1_still_opens():
     assert other.updates == 1
     torch.testing.assert_close(state_of(other), state_of(engine), rtol=1e-3, atol=1e-7)
     assert_near(read_weights(FROZEN).read("embedding.weight"), start["weights/embedding.weight"], 1e-6)
+
+
+def from_format_1(group, tp, zero):
+    engine = make_engine(group, tp, zero, SMALL)
+    Checkpoints(FROZEN, engine.mesh).restore(engine)
+    return train(engine, [1, 2]), state_of(engine)
+
+
+def test_format_1_goes_on_at_stage_one_as_in_one_process(ranks):
+    torch.testing.assert_close(
+        ranks.run(4, from_format_1, 2, 1)[0], from_format_1(None, 1, 0), rtol=1e-4, atol=1e-6
+    )
