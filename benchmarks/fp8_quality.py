@@ -1,6 +1,6 @@
 """What fp8 costs in validation loss, against bf16, on the installed Python's own sources.
 
-A GPU trains gpt2-124m. A CPU trains a small model, with the same casts and emulated products.
+A GPU trains gpt2-124m. A CPU trains a small model, with the same casts and emulated matmuls.
 """
 
 import argparse

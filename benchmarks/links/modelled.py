@@ -15,7 +15,7 @@ from torch import Tensor
 from benchmarks.links.link import Link
 
 BACKEND = "modelled"
-# NCCL runs one thread block for each channel. Full-size blocks leave no room for a matrix product's.
+# NCCL runs one thread block for each channel. Full-size blocks leave no room for a matmul's.
 MULTIPROCESSORS, WARPS = 8, 32
 
 

@@ -23,7 +23,7 @@ def recorded():
 
 
 class Operations(TorchDispatchMode):
-    """Adds this thread's matrix products and blocking all-reduces to the log."""
+    """Adds this thread's matmuls and blocking all-reduces to the log."""
 
     def __init__(self, events):
         super().__init__()
