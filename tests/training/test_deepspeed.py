@@ -17,7 +17,7 @@ from torch import nn
 import stretto
 from stretto.errors import StrettoError
 from stretto.nn import materialize
-from stretto.runtime.private import has_hooks
+from stretto.runtime.private import count_hooks
 from stretto.training import engines
 from stretto.training.engines import build_engine
 from tests.ranks import DEVICE
@@ -330,8 +330,8 @@ def failed_generation(group):
     with pytest.raises(KeyError), engine.whole():
         raise KeyError
     for block in engine.model.decoder.blocks:
-        assert has_hooks(block)
-        assert not any(has_hooks(module) for module in block.modules() if module is not block)
+        assert count_hooks(block)
+        assert not any(count_hooks(module) for module in block.modules() if module is not block)
     history.append(train(engine, [1, 2]))
     return torch.cat(history), state_of(engine)
 

@@ -30,6 +30,8 @@ from stretto.overlap.gradients import WeightGradients
 class CustomFeedForward(nn.Module):
     """A sublayer as a user would write it: it knows nothing of slices or exchanges."""
 
+    stretto_audit = False  # or its audited passes, and the compilation after them, would fall among the timed
+
     def __init__(self, c: GPTConfig, group: ProcessGroup, **factory: Any) -> None:
         super().__init__()
         self.config, parts = c, 1 + c.gated
