@@ -4,7 +4,8 @@ from stretto.data.config import DataConfig, Texts
 from stretto.data.loader import Batch, Loader, StepBatches, split_into_micro_batches, validation_batches
 from stretto.data.preparation import prepare
 from stretto.data.rows import Rows
-from stretto.data.tokenizer import Tokenizer, load_tokenizer
+from stretto.data.tokenizer import Tokenizer
+from stretto.data.tokenizer_loading import load_tokenizer
 
 __all__ = [
     "Batch",

@@ -18,6 +18,13 @@ class DataConfig:
     valid: Texts = option(None, "the same for validation; null: none, or the built-in text's held-out part")
     seq_len: int = option(128, "tokens in one row of packed documents")
     tokenizer: str | None = option(None, "hub id or folder; null: the pretrained model's, or else bytes")
+    chat_template: str | None = option(
+        None, "a file that holds a chat template, or the hub id or folder of a tokenizer that has one"
+    )
+    new_tokens: Texts = option(None, "tokens to add to the tokenizer; the embedding grows to hold them")
+    foreign_tokenizer: bool = option(
+        False, "allow a data.tokenizer whose ids mean other tokens than the pretrained model's"
+    )
     cache_dir: str | None = option(
         None, "where tokenised data is kept; null: $STRETTO_CACHE or ~/.cache/stretto"
     )

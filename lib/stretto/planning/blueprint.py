@@ -56,6 +56,10 @@ class Blueprint:
         architecture, lora = _gpt_config(**saved["architecture"]), saved["lora"]
         return cls(**{**saved, "architecture": architecture, "lora": lora and tuple(lora)})
 
+    @property
+    def has_dropout(self) -> bool:
+        return any(getattr(self.architecture, name) > 0 for name in FREE_OF_WEIGHTS)
+
     def keys(self) -> dict[str, Any]:
         """Its values under the names that users know."""
         rank, alpha = self.lora or (0, None)

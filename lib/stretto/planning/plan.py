@@ -67,7 +67,7 @@ def make_plan(
 
     `measured_slices` is what the probe found for `parallel.slices=auto`, now or before a resume.
     """
-    train, parallel, shape = config.train, config.parallel, model.blueprint.architecture
+    train, parallel = config.train, config.parallel
     replicas = count_replicas(hardware.ranks, parallel.tp)
     zero = _choose_zero(config, replicas)
     deepspeed = zero >= 2 or parallel.offload
@@ -97,7 +97,7 @@ def make_plan(
         or _reason(not train.graphs, "train.graphs=false")
         or own_class
         or on_deepspeed
-        or _reason(max(shape.dropout, shape.attention_dropout, shape.embedding_dropout) > 0, "dropout")
+        or _reason(model.blueprint.has_dropout, "dropout")
         or _reason(train.sparse_embedding, "train.sparse_embedding=true")
         or unfused
     )

@@ -1,0 +1,77 @@
+"""The keys that say where and how fast a job runs: device, precision, fast paths and layout."""
+
+from dataclasses import dataclass
+
+from stretto.config.checks import at_least, one_of
+from stretto.errors import StrettoError
+from stretto.runtime.options import option
+
+
+@dataclass
+class PrecisionConfig:
+    precision: str = option("auto", "auto (bf16 on a GPU, fp32 on a CPU), fp32, bf16 or fp8")
+
+    def __post_init__(self) -> None:
+        one_of("train.precision", self.precision, "auto", "fp32", "bf16", "fp8")
+
+
+@dataclass
+class PassConfig(PrecisionConfig):
+    micro_batch: int = option(8, "most rows per forward pass on one replica")
+    compile: bool | None = option(None, "compile the sublayers; null does so for training on a GPU")
+    graphs: bool = option(True, "replay passes from CUDA graphs, where that is safe")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(1, "train.", self, "micro_batch")
+
+
+@dataclass
+class TensorParallelConfig:
+    tp: int = option(1, "tensor-parallel size; the remaining factor of the world size is data parallel")
+    slices: int | str = option("auto", "a number (1 turns overlap off), or auto: training times a few counts")
+    wire: str = option("exact", "what tensor parallelism sends: exact, or int8 for half the bytes of bf16")
+    timeout: int = option(600, "seconds after which a stuck collective ends the job")
+
+    def __post_init__(self) -> None:
+        at_least(1, "parallel.", self, "tp", "timeout")
+        one_of("parallel.wire", self.wire, "exact", "int8")
+        if self.slices != "auto" and not (isinstance(self.slices, int) and self.slices >= 1):
+            raise StrettoError(f"parallel.slices={self.slices} is not valid. Set it to auto, or 1 or more.")
+
+
+@dataclass
+class ParallelConfig(TensorParallelConfig):
+    zero: int | str = option(
+        "auto",
+        "the ZeRO stage: 0 and 1 run on Stretto's own engine, 2 and 3 and offload on DeepSpeed's; "
+        "auto is 1 with replicas",
+    )
+    offload: bool = option(
+        False, "keep and update the optimizer state on the CPU, with DeepSpeed; needs a stage above 0"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("parallel.zero", self.zero, "auto", 0, 1, 2, 3)
+
+
+@dataclass
+class ClusterConfig:
+    ranks: int | None = option(
+        None, "the world size that a dry run plans for; null is this job's, or parallel.tp"
+    )
+    gpu_gib: float | None = option(
+        None, "the memory of each GPU that it plans for; null is this machine's device"
+    )
+
+    def __post_init__(self) -> None:
+        at_least(1, "cluster.", self, "ranks", "gpu_gib")
+
+
+@dataclass
+class DeviceConfig:
+    device: str = option("auto", "auto, cpu or cuda")
+
+    def __post_init__(self) -> None:
+        one_of("device", self.device, "auto", "cpu", "cuda")
