@@ -1,5 +1,6 @@
 """Tokenises records into one long file of documents, a batch at a time so that memory stays flat."""
 
+import datetime
 import hashlib
 import re
 from collections import Counter
@@ -36,8 +37,10 @@ class Passage(NamedTuple):
     lead: bool = False  # the text begins with LEAD, whose ids are dropped
 
 
-def write_documents(records: Iterable[Record], tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
-    """Writes tokens.bin and documents.bin, and returns their description."""
+def write_documents(
+    records: Iterable[Record], tokenizer: Tokenizer, folder: Path, *, today: datetime.date | None = None
+) -> dict[str, Any]:
+    """Writes tokens.bin and documents.bin, and returns their description. Chat templates see `today`."""
     counts = Counter(records=0, unused=0)
     digests = hashlib.sha256(), hashlib.sha256()
     position = start = 0
@@ -59,6 +62,11 @@ def write_documents(records: Iterable[Record], tokenizer: Tokenizer, folder: Pat
             "A record needs text, or a conversation in which an 'assistant' message answers another."
         )
     return {**counts, "sha256": [digest.hexdigest() for digest in digests]}
+
+
+def describe_records(meta: dict[str, Any]) -> list[str]:
+    """The summary's notes on what `write_documents` read and left out."""
+    return [f"{meta['unused']:,} records left out as blank or unanswered"] if meta["unused"] else []
 
 
 def _passages(records: Iterable[Record], tokenizer: Tokenizer, counts: Counter[str]) -> Iterator[Passage]:
