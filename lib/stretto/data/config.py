@@ -16,7 +16,7 @@ Texts = Annotated[Any, "a text or a list of them"]  # OmegaConf has no unions th
 class DataConfig:
     train: Texts = option(None, "file, folder, glob, hub data set or a list of them; null: the built-in text")
     valid: Texts = option(None, "the same for validation; null: none, or the built-in text's held-out part")
-    seq_len: int = option(128, "tokens in one row of packed documents")
+    seq_len: int | None = option(128, "tokens in one row of packed documents")
     tokenizer: str | None = option(None, "hub id or folder; null: the pretrained model's, or else bytes")
     chat_template: str | None = option(
         None, "a file that holds a chat template, or the hub id or folder of a tokenizer that has one"
@@ -40,7 +40,7 @@ class DataConfig:
     valid_split: str = option("validation", "which split of a hub data set in data.valid")
 
     def __post_init__(self) -> None:
-        if self.seq_len < 2:
+        if self.seq_len is not None and self.seq_len < 2:
             raise StrettoError(f"data.seq_len={self.seq_len} leaves no room for a target. Use 2 or more.")
         if self.format not in (None, *FORMATS):
             raise StrettoError(f"data.format={self.format} is unknown. Use one of {', '.join(FORMATS)}.")

@@ -33,17 +33,28 @@ class Loader:
         self._epoch = lru_cache(1)(self._shuffle)
 
     def steps(self, first: int = 0) -> Generator[StepBatches, None, None]:
-        """Steps `first`, `first` + 1 and so on, counted from 0. A thread reads ahead until it is closed."""
+        """Steps `first`, `first` + 1 and so on, counted from 0, of a run whose batch never changed."""
+        return self.from_row(first * self.global_batch)
+
+    def from_row(self, start: int, stop: int | None = None) -> Generator[StepBatches, None, None]:
+        """The steps from a position in the order of rows. A thread reads ahead until this is closed.
+
+        The step that reaches `stop` is the last. It may have fewer rows, and filler keeps its shapes.
+        """
+        size = self.global_batch
+        starts = itertools.count(start, size) if stop is None else range(start, stop, size)
         with ThreadPoolExecutor(1) as pool:
-            ahead = pool.submit(self._step, first)
-            for step in itertools.count(first + 1):
-                ready, ahead = ahead, pool.submit(self._step, step)
+            ahead = (pool.submit(self._step, first, stop) for first in starts)
+            for ready, _ in itertools.pairwise(itertools.chain(ahead, [None])):
+                assert ready is not None
                 yield ready.result()
 
-    def _step(self, step: int) -> StepBatches:
-        places = (divmod(step * self.global_batch + row, len(self.rows)) for row in range(self.global_batch))
+    def _step(self, first: int, stop: int | None) -> StepBatches:
+        end = first + self.global_batch if stop is None else min(first + self.global_batch, stop)
+        places = (divmod(position, len(self.rows)) for position in range(first, end))
         indices = np.array([self._epoch(epoch)[place] for epoch, place in places])
-        batches = _deal(self.rows, indices, self.micro_batch, self.replica, self.replicas)
+        size, count = split_into_micro_batches(self.global_batch, self.micro_batch, self.replicas)
+        batches = _fill(self.rows, indices[self.replica :: self.replicas], size, count)
         return StepBatches(list(batches), *self.rows.count(indices))
 
     def _shuffle(self, epoch: int) -> np.ndarray:
@@ -53,7 +64,8 @@ class Loader:
 
 def validation_batches(rows: Rows, micro_batch: int, replica: int = 0, replicas: int = 1) -> Iterator[Batch]:
     """This replica's share of one pass over the rows, which holds `rows.targets` targets in all."""
-    return _deal(rows, np.arange(len(rows)), micro_batch, replica, replicas)
+    size, count = split_into_micro_batches(len(rows), micro_batch, replicas)
+    return _fill(rows, np.arange(replica, len(rows), replicas), size, count)
 
 
 def split_into_micro_batches(rows: int, micro_batch: int, replicas: int) -> tuple[int, int]:
@@ -69,7 +81,5 @@ def split_into_micro_batches(rows: int, micro_batch: int, replicas: int) -> tupl
     return math.ceil(share / count), count
 
 
-def _deal(rows: Rows, indices: np.ndarray, micro_batch: int, replica: int, replicas: int) -> Iterator[Batch]:
-    size, count = split_into_micro_batches(len(indices), micro_batch, replicas)
-    mine = indices[replica::replicas]
-    return (rows.batch(mine[batch * size : (batch + 1) * size], size) for batch in range(count))
+def _fill(rows: Rows, indices: np.ndarray, size: int, count: int) -> Iterator[Batch]:
+    return (rows.batch(indices[batch * size : (batch + 1) * size], size) for batch in range(count))

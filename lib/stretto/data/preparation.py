@@ -13,10 +13,17 @@ from stretto.data.records import Fields
 from stretto.data.rows import Rows
 from stretto.data.sources import find_sources
 from stretto.data.tokenizer import Tokenizer
+from stretto.errors import StrettoError
 
 
 def prepare(
-    config: DataConfig, tokenizer: Tokenizer, split: str = "train", progress: bool = True
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    split: str = "train",
+    progress: bool = True,
+    *,
+    limit: int | None = None,
+    origin: dict[str, Any] | None = None,
 ) -> Rows | None:
     """The rows of "train" or "valid"; None if there is no validation data.
 
@@ -38,7 +45,12 @@ def prepare(
     key = cache.key([source.identity for source in sources], reading, tokenizer.fingerprint)
     tokens = cache.ensure(cache.root(config) / f"data-{cache.FORMAT}" / key, tokenise)
     cache.describe(tokens)  # a damaged entry must not be packed
-    rows = cache.ensure(
-        tokens / f"rows-{config.seq_len}", lambda folder: write_rows(tokens, config.seq_len, folder)
-    )
-    return Rows(rows, {source.identity for source in sources}, ignored_files)
+    seq_len = config.seq_len or (origin or {}).get("seq_len") or min(128, limit or 128)
+    folder = cache.ensure(tokens / f"rows-{seq_len}", lambda folder: write_rows(tokens, seq_len, folder))
+    rows = Rows(folder, {source.identity for source in sources}, ignored_files)
+    if origin and origin["fingerprint"] != rows.fingerprint:
+        raise StrettoError(
+            f"data.{split} has other contents than the run began with, or is read with another tokenizer or "
+            "other fields. To resume the run, undo that change. To start a new run, set another run_dir."
+        )
+    return rows

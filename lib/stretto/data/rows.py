@@ -43,6 +43,7 @@ class Rows:
         self.targets: int = self._meta["targets"]
         # It depends on the tokens alone, so moving, compressing or converting a file keeps a run resumable.
         self.fingerprint = cache.key(self._source["sha256"], self.seq_len, len(self))
+        self.origin = {"fingerprint": self.fingerprint, "seq_len": self.seq_len}
 
     def __len__(self) -> int:
         return len(self._rows)
