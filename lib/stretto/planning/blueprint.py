@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from stretto.config import ModelConfig, TrainConfig
-from stretto.data import Tokenizer
+from stretto.data import Tokenizer, load_tokenizer
 from stretto.errors import StrettoError
 from stretto.hf import GPT, Pretrained
 from stretto.models.config import GPTConfig, RopeScaling
@@ -33,7 +33,8 @@ class Blueprint:
     args: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: TrainConfig, tokenizer: Tokenizer) -> "Blueprint":
+    def of(cls, config: TrainConfig, tokenizer: Tokenizer, stored: "Blueprint | None" = None) -> "Blueprint":
+        """`stored` is that of the run being resumed, which keeps what was chosen for it."""
         model, lora = config.model, config.lora
         if model._target_ and model.pretrained:
             raise StrettoError("model._target_ and model.pretrained each name a model. Set only one.")
@@ -93,6 +94,15 @@ class Blueprint:
             add_lora(model, *self.lora)
         return model
 
+    def adapt_blocks(self, decoder: nn.Module) -> None:
+        """Give a decoder that stands in for the model's the same kind of LoRA, if there is any."""
+        if self.lora:
+            add_lora(decoder, *self.lora)
+
+    def base(self) -> Pretrained | None:
+        """The model that the run starts from."""
+        return Pretrained(self.pretrained) if self.pretrained else None
+
     def build_on_meta(self, tp: int, **options: Any) -> nn.Module:
         """The first of `tp` ranks' share of the model, without memory and without a world."""
         # A group without a back end has a rank and a size, and cannot talk.
@@ -117,6 +127,18 @@ class Blueprint:
             (random if shard.name.endswith(("lora_a", "lora_b")) else base)(shard, values)
 
         return fill
+
+
+def tokenizer_of(config: TrainConfig, stored: Blueprint | None = None) -> Tokenizer:
+    """The job's tokenizer, checked against its model. `stored` is the blueprint of the run being resumed."""
+    return load_tokenizer(config.tokenizer, config.data.chat_template, config.data.new_tokens)
+
+
+def position_limit(model: ModelConfig) -> int:
+    """The longest sequence that the model is meant for. No weights are read."""
+    if model.pretrained:
+        return Pretrained(model.pretrained).config.max_positions
+    return model.max_positions or GPTConfig.max_positions
 
 
 def _architecture(model: ModelConfig, base: Pretrained | None, tokenizer: Tokenizer) -> GPTConfig:
