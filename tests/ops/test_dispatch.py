@@ -39,7 +39,7 @@ X = torch.zeros(1)
         (int8.encode, "int8.encode", (X,)),
         (int8.decode, "int8.decode", (X, 1, torch.float32)),
         (int8.decode_sum, "int8.decode_sum", (X, 1)),
-        (adamw._step, "adamw.step_", (X, X, X, X, None, X, 0.1, 0.2, 0.3, 0.4, 0.5, 1)),
+        (adamw.step_op, "adamw.step_", (X, X, X, X, None, X, 0.1, 0.2, 0.3, 0.4, 0.5, 1)),
     ],
 )
 def test_cuda_calls_reach_triton_on_the_device_of_their_input(op, kernel, arguments):
@@ -47,6 +47,8 @@ def test_cuda_calls_reach_triton_on_the_device_of_their_input(op, kernel, argume
     with (
         mock.patch(f"stretto.ops.triton.{kernel}", autospec=True, return_value=result) as launch,
         mock.patch("torch.cuda.device_of") as device_of,
+        mock.patch("torch.cuda.get_device_capability", return_value=(8, 0)),
+        mock.patch("stretto.ops.dispatch.missing_tool", return_value=None),
     ):
         op._opoverload.redispatch(CUDA, *arguments)
     launch.assert_called_once_with(*arguments)

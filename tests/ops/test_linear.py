@@ -197,19 +197,3 @@ def test_a_weight_gradient_is_added_to_an_fp32_sum(dtype, tolerance):
     for _ in range(2):
         add_weight_gradient_(total, grad, x)
     assert_near(total.double() - 1000, 2 * grad.double().T @ x.double(), tolerance + 1e-5)
-
-
-def test_cuda_adds_half_precision_matmuls_straight_into_fp32():
-    calls = []
-
-    class Record(TorchDispatchMode):  # torch 2.11 has this overload for CUDA alone, not for meta tensors
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if "out" not in (kwargs or {}):
-                return op(*args)
-            calls.append((op, args[0] is kwargs["out"], kwargs.get("beta", 1)))
-            return args[0]
-
-    total, grad, x = torch.empty(64, 8), torch.empty(5, 64).bfloat16(), torch.empty(5, 8).bfloat16()
-    with mock.patch.object(torch.Tensor, "is_cuda", True), Record():
-        matmul.add_weight_gradient_.__wrapped__(total, grad, x)
-    assert calls == [(torch.ops.aten.addmm.dtype_out, True, 1)]

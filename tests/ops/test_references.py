@@ -26,7 +26,7 @@ def assert_agree(function, *arguments, **tolerances):
 def test_adamw(scale):
     master, grad, exp_avg, exp_avg_sq = values(4, 50)
     tensors = master, grad.bfloat16(), exp_avg, exp_avg_sq.abs(), torch.zeros(50).bfloat16()
-    assert_agree(adamw._step, *tensors, torch.tensor(scale), 0.1, 0.8, 0.99, 0.01, 0.3, 3, equal_nan=True)
+    assert_agree(adamw.step_op, *tensors, torch.tensor(scale), 0.1, 0.8, 0.99, 0.01, 0.3, 3, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -143,7 +143,7 @@ def adamw_arguments(dtype, stride=1, scale=0.3, n=2500):
 def test_adamw(run, dtype, stride, scale):
     expected = adamw_arguments(dtype, stride, scale)
     found = run("adamw.step_", *expected)[1]
-    adamw._step(*expected)
+    adamw.step_op(*expected)
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 

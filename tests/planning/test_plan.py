@@ -15,7 +15,7 @@ from stretto.errors import StrettoError
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
-from stretto.planning.plan import make_plan, model_options
+from stretto.planning.plan import make_plan, model_options, without
 from stretto.planning.summary import summary
 from stretto.training import run_folder
 
@@ -28,7 +28,8 @@ OWN = "model._target_=tests.planning.test_plan."
 GRAPHS, ATTENTION = "CUDA graphs", "fused attention"
 CARRIED, EXCHANGES = "weight gradients in the next forward", "overlapped exchanges"
 REDUCTION, GATHER = "gradient reduction behind backward", "weight all-gather behind forward"
-QUEUE = ["in-matmul accumulation", "deferred weight gradients", CARRIED]
+TRITON, ACCUMULATION = "Triton kernels", "in-matmul accumulation"
+QUEUE = ["deferred weight gradients", CARRIED]
 
 
 class Subclass(GPT):
@@ -86,7 +87,7 @@ def test_the_defaults_keep_their_fast_paths_on_eight_gpus(tp, variant):
         ("model.dropout=0.1", [GRAPHS], "dropout"),
         ("model.attention_dropout=0.1", [GRAPHS], "dropout"),
         ("model.embedding_dropout=0.1", [GRAPHS], "dropout"),
-        ("train.precision=fp32", [GRAPHS, ATTENTION], "no fused attention for fp32"),
+        ("train.precision=fp32", [GRAPHS, ATTENTION, ACCUMULATION], "fp32"),
         ("model.head_size=20", [GRAPHS, ATTENTION], "heads of size 20"),
         ("model.head_size=264", [GRAPHS, ATTENTION], "heads of size 264"),
         ("train.precision=fp8", QUEUE, "fp8 matmuls"),
@@ -108,6 +109,20 @@ def test_a_setting_turns_off_just_its_paths_and_is_named(overrides, paths, reaso
     assert all(reason in given for given in reasons.values())
 
 
+@pytest.mark.parametrize("variant", ["", f"{OWN}OtherDefaults +model.args.compiled=true"])
+def test_each_path_has_an_override_that_turns_it_off_as_typed(variant):
+    overrides = f"{EVERYTHING} {variant}"
+    config, facts = job(overrides)
+    dependants = {ATTENTION: {GRAPHS}, QUEUE[0]: {CARRIED}, EXCHANGES: {CARRIED}}
+    before = planned(overrides)
+    for path in before.fast_paths:
+        typed = Composer(TrainConfig).load([*overrides.split(), path.override])
+        assert typed == without(config, path)
+        blueprint = replace(facts.blueprint, args=typed.model.args)
+        after = make_plan(typed, replace(facts, blueprint=blueprint), GPUS)
+        assert set(off(after)) == {*off(before), path.name, *dependants.get(path.name, ())}
+
+
 def test_a_sparse_embedding_needs_stage_0_and_the_host():
     plan = planned(f"{EVERYTHING} model.tied=false train.sparse_embedding=true")
     assert off(plan) == {GRAPHS: "train.sparse_embedding=true", GATHER: "ZeRO stage 0"}
@@ -117,12 +132,14 @@ def test_the_hardware_has_its_say():
     assert off(planned(EVERYTHING, CPUS)) == {
         "compilation": "on a CPU only with train.compile=true",
         GRAPHS: "no GPU",
-        ATTENTION: "no GPU",
+        TRITON: "no GPU",
+        ACCUMULATION: "no GPU",
     }
     assert planned("train.compile=true", CPUS).compilation
     mixed = Hardware.weakest([GPUS, replace(GPUS, capability=(7, 5), memory=16 * GIB)])
     reasons = off(planned(EVERYTHING, mixed))
-    assert set(reasons) == {GRAPHS, ATTENTION} and "capability 7.5" in reasons[GRAPHS]
+    assert set(reasons) == {GRAPHS, ATTENTION, TRITON, ACCUMULATION, "compilation"}
+    assert "capability 7.5" in reasons[GRAPHS]
     assert mixed.memory == 16 * GIB
 
 

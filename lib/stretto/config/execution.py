@@ -9,7 +9,7 @@ from stretto.runtime.options import option
 
 @dataclass
 class PrecisionConfig:
-    precision: str = option("auto", "auto (bf16 on a GPU, fp32 on a CPU), fp32, bf16 or fp8")
+    precision: str = option("auto", "auto (bf16 on a GPU from Ampere on, else fp32), fp32, bf16 or fp8")
 
     def __post_init__(self) -> None:
         one_of("train.precision", self.precision, "auto", "fp32", "bf16", "fp8")
@@ -20,6 +20,11 @@ class PassConfig(PrecisionConfig):
     micro_batch: int = option(8, "most rows per forward pass on one replica")
     compile: bool | None = option(None, "compile the sublayers; null does so for training on a GPU")
     graphs: bool = option(True, "replay passes from CUDA graphs, where that is safe")
+    fused_attention: bool = option(True, "use flash or cuDNN attention, where there is a kernel")
+    triton: bool = option(True, "use Stretto's Triton kernels for AdamW, the loss and the int8 wire")
+    matmul_accumulation: bool = option(True, "a bf16 matmul adds a weight's gradient to its fp32 sum itself")
+    defer_gradients: bool = option(True, "queue weight gradients, to run while exchanges travel")
+    carry_gradients: bool = option(True, "leave some of that queue to the next micro-batch's forward pass")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,6 +55,8 @@ class ParallelConfig(TensorParallelConfig):
     offload: bool = option(
         False, "keep and update the optimizer state on the CPU, with DeepSpeed; needs a stage above 0"
     )
+    overlap_reduction: bool = option(True, "sum gradients over replicas while backward still runs")
+    overlap_gather: bool = option(True, "at ZeRO stage 1, gather updated weights while forward already runs")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -161,7 +161,7 @@ class LanguageModel(nn.Module):
 
     def _summed_loss(self, inputs: Inputs, gradients: WeightGradients | None) -> Tensor:
         promise = {}  # a user's head takes none
-        if gradients and self.head.weight.requires_grad:
+        if gradients and gradients.defers and self.head.weight.requires_grad:
             promise["into"] = GradientSum(gradients.sums[self.head.weight], gradients.scale)
 
         def loss(i: int, x: Tensor) -> Tensor:

@@ -110,7 +110,7 @@ class Pass:
         return result.y, result.h, result.present
 
     def _queued_weights(self, step: Step, tokens: int) -> list[Loan]:
-        if self.gradients is None:
+        if self.gradients is None or not self.gradients.defers:
             return []
         return [
             Loan(
@@ -121,7 +121,7 @@ class Pass:
         ]
 
     def _balance(self, from_partial: bool, to_head: bool) -> Balance | None:
-        if self.gradients is None or not self.overlaps:
+        if self.gradients is None or not (self.gradients.defers and self.overlaps):
             return None
         assert isinstance(self.run, Runner)
         return Balance(

@@ -33,11 +33,11 @@ def adamw_step_(
         raise StrettoError(f"AdamW got shapes {sorted(shapes)}. Pass flat tensors of one length.")
     if step < 1:
         raise StrettoError(f"AdamW got step {step}. Count steps from 1.")
-    _step(master, grad, exp_avg, exp_avg_sq, weight, grad_scale, lr, *betas, eps, weight_decay, step)
+    step_op(master, grad, exp_avg, exp_avg_sq, weight, grad_scale, lr, *betas, eps, weight_decay, step)
 
 
 @torch.library.custom_op("stretto::adamw_step_", mutates_args=("master", "exp_avg", "exp_avg_sq", "weight"))
-def _step(
+def step_op(
     master: Tensor,
     grad: Tensor,
     exp_avg: Tensor,
@@ -62,6 +62,6 @@ def _step(
         weight.copy_(master)
 
 
-_step.register_fake(lambda *arguments: None)
-_step.register_kernel("cpu", cpu.step_)
-on_cuda(_step, "adamw", "step_")
+step_op.register_fake(lambda *arguments: None)
+step_op.register_kernel("cpu", cpu.step_)
+on_cuda(step_op, "adamw", "step_")

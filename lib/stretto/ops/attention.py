@@ -18,13 +18,13 @@ from stretto.ops.cpu import attention as cpu
 from stretto.ops.dispatch import autocast_like_linear
 
 attention_op = torch.library.custom_op("stretto::attention", attention_tiles.forward, mutates_args=())
-_backward_op = torch.library.custom_op(
+backward_op = torch.library.custom_op(
     "stretto::attention_backward", attention_tiles.backward, mutates_args=()
 )
 attention_op.register_kernel("cpu", cpu.forward)
-_backward_op.register_kernel("cpu", cpu.backward)
+backward_op.register_kernel("cpu", cpu.backward)
 attention_op.register_kernel("cuda", attention_cuda.forward)
-_backward_op.register_kernel("cuda", attention_cuda.backward)
+backward_op.register_kernel("cuda", attention_cuda.backward)
 
 
 @torch.library.custom_op(
@@ -41,7 +41,7 @@ def dropout_op(
     return attention_op(q, k, v, offsets, bounds, window, dropout)
 
 
-@_backward_op.register_fake
+@backward_op.register_fake
 def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
@@ -55,7 +55,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     arguments: Any = (grad, *ctx.saved_tensors, ctx.window, ctx.dropout)
     if not torch.is_grad_enabled():
-        return *_backward_op(*arguments), None, None, None, None
+        return *backward_op(*arguments), None, None, None, None
     if ctx.dropout and attention_cuda.is_fused(grad):
         raise RuntimeError("Flash attention's dropout cannot be differentiated twice: use eval() or float32.")
     return *attention_tiles.backward(*arguments), None, None, None, None

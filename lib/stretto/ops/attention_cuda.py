@@ -14,10 +14,15 @@ from stretto.ops import attention_tiles
 aten = torch.ops.aten
 
 
-def has_fused_kernel(dtype: torch.dtype, head_size: int, capability: tuple[int, int]) -> bool:
+def has_fused_kernel(
+    dtype: torch.dtype, head_size: int, capability: tuple[int, int], dropout: bool = False
+) -> bool:
     """Whether a GPU of that compute capability has a fused kernel for such heads."""
     is_half = dtype in (torch.bfloat16, torch.float16)
-    return is_half and head_size % 8 == 0 and head_size <= 256 and capability >= (8, 0)
+    # With less shared memory than an A100's, flash's backward has no kernel for some wide heads.
+    is_small = (8, 6) <= capability <= (8, 9) or capability >= (12, 0)
+    no_backward = is_small and head_size > 192 and (dropout or head_size <= 224)
+    return is_half and head_size % 8 == 0 and head_size <= 256 and capability >= (8, 0) and not no_backward
 
 
 def is_fused(q: Tensor) -> bool:

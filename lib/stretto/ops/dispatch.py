@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.library import CustomOpDef
 
+from stretto.runtime.private import default_kernel
+from stretto.runtime.toolchain import missing_tool
+
 _LIBRARY = torch.library.Library("stretto", "FRAGMENT")
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
@@ -32,11 +35,23 @@ def on_cpu(kernel: Callable[..., Any]) -> Callable[[Function], Function]:
     return decorate
 
 
+def why_no_triton(capability: tuple[int, int], tool: str | None) -> str | None:
+    """On a GPU of that compute capability, in a machine that lacks `tool`."""
+    if capability < (8, 0):
+        return "Triton needs compute capability 8.0"
+    return tool and f"needs {tool}"
+
+
 def on_cuda(op: CustomOpDef, module: str, function: str) -> None:
-    """Serve `op` on CUDA by a function in `stretto.ops.triton`, which is imported on first use."""
+    """Serve `op` on CUDA by a function in `stretto.ops.triton`, which is imported on first use.
+
+    Where Triton cannot run, the op's plain reference does.
+    """
 
     @op.register_kernel("cuda")
     def launch(first: Tensor, *rest: Any) -> Any:
+        if why_no_triton(torch.cuda.get_device_capability(first.device), missing_tool("cuda")):
+            return default_kernel(op)(first, *rest)
         kernel = getattr(importlib.import_module(f"stretto.ops.triton.{module}"), function)
         with torch.cuda.device_of(first):  # Triton launches on the current device
             return kernel(first, *rest)

@@ -42,11 +42,12 @@ class WeightGradients:
     """Adds each parameter's gradients to its tensor in `sums`, and leaves `parameter.grad` empty.
 
     The gradient of a parameter that several ranks hold stays partial, for the owner of the sums to complete
-    once a step. `scale` is the gradient that backward is going to give the summed loss.
+    once a step. `scale` is the gradient that backward is going to give the summed loss. Unless it `defers`,
+    autograd makes every gradient, and the queue only collects them.
     """
 
-    def __init__(self, sums: dict[Tensor, Tensor], scale: Tensor) -> None:
-        self.sums, self.scale = sums, scale
+    def __init__(self, sums: dict[Tensor, Tensor], scale: Tensor, defers: bool = True) -> None:
+        self.sums, self.scale, self.defers = sums, scale, defers
         self.carry = False  # whether another forward pass follows, to which some of the work may be left
         self.on_complete: Callable[[Tensor], None] | None = None  # told when a pass is all in a sum
         self.tasks: deque[_Task] = deque()

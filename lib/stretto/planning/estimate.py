@@ -1,7 +1,6 @@
 """What a job will cost in arithmetic and in memory, worked out without running it."""
 
 import itertools
-from dataclasses import replace
 from typing import Any
 
 from stretto.config import TrainConfig
@@ -10,7 +9,7 @@ from stretto.models.config import GPTConfig
 from stretto.nn.linear import deal_heads
 from stretto.ops.cross_entropy import chunk_rows
 from stretto.planning.facts import ModelFacts
-from stretto.planning.plan import Plan, make_plan
+from stretto.planning.plan import Plan, make_plan, overridden
 
 USABLE = 0.9  # of a device's memory; the rest goes to the driver, NCCL and fragmentation
 RANKS_IN_A_NODE = 8  # no advice takes tensor parallelism further
@@ -60,7 +59,7 @@ def _activations(model: ModelFacts, plan: Plan, tokens: int) -> float:
     cuda = plan.hardware.device == "cuda"
     logits = min(tokens, chunk_rows(cuda, shape.vocab_size if plan.tp == 1 else None)) * local_vocabulary
     # A head that cannot add its gradient straight to the sums makes it as a tensor of its own.
-    needs_no_tensor = model.parameters.frozen or plan.matmul_accumulation
+    needs_no_tensor = model.parameters.frozen or plan.deferred_gradients
     head_gradient = 0 if needs_no_tensor else 2 * local_vocabulary * shape.hidden_size
     in_backward = tokens * _block(shape, plan, "none") * (0.5 if plan.recompute == "none" else 0.75)
     return tokens * kept + head_gradient + max(logits, in_backward)
@@ -100,7 +99,7 @@ def remedy(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[str, Any]
     models = {plan.tp: model}
     for values in itertools.product(*choices.values()):
         overrides = {key: new for key, new in zip(choices, values, strict=True) if new != choices[key][0]}
-        other = _overridden(config, overrides)
+        other = overridden(config, overrides)
         tp = other.parallel.tp
         try:
             if tp not in models:
@@ -111,10 +110,3 @@ def remedy(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[str, Any]
         if fits(models[tp], other_plan, config.data.seq_len):
             return dict(sorted(overrides.items()))
     return None
-
-
-def _overridden(config: TrainConfig, overrides: dict[str, Any]) -> TrainConfig:
-    for key, value in overrides.items():
-        section, name = key.split(".")
-        config = replace(config, **{section: replace(getattr(config, section), **{name: value})})
-    return config

@@ -1,6 +1,7 @@
 """The resolved job: its layout, its sizes, and each fast path as on, or off with its reason."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,8 +10,13 @@ from stretto.config import PrecisionConfig, TensorParallelConfig, TrainConfig
 from stretto.data import split_into_micro_batches
 from stretto.errors import StrettoError
 from stretto.ops.attention_cuda import has_fused_kernel
+from stretto.ops.dispatch import why_no_triton
+from stretto.ops.matmul import accumulates_in_matmul
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
+
+# The least compute capability that multiplies in each precision, and the first cards to have it.
+_NEEDS = {"bf16": ((8, 0), "A100, A10, RTX 3090"), "fp8": ((8, 9), "L4, L40, RTX 4090, H100")}
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class FastPath:
     """It is true when it is on."""
 
     name: str
+    override: str  # that turns it off, as a user types it
     off_because: str | None
 
     def __bool__(self) -> bool:
@@ -44,10 +51,11 @@ class Plan:
     compilation: FastPath
     graphs: FastPath
     fused_attention: FastPath
+    triton: FastPath
     matmul_accumulation: FastPath  # a matmul adds a weight's gradient straight to its fp32 sum
     deferred_gradients: FastPath  # weight gradients are queued: behind exchanges, or else after their step
     carried_gradients: FastPath  # some of that queue runs in the next micro-batch's forward pass
-    exchange_overlap: FastPath
+    exchange_overlap: FastPath  # on a GPU, by the side stream
     reduction_overlap: FastPath
     gather_overlap: FastPath
 
@@ -72,7 +80,7 @@ def make_plan(
     zero = _choose_zero(config, replicas)
     deepspeed = zero >= 2 or parallel.offload
     micro_batch, micro_batches = split_into_micro_batches(train.global_batch, train.micro_batch, replicas)
-    precision = choose_precision(train, hardware.device)
+    precision = precision_on(hardware, train)
     # The probe times built-in blocks, which say nothing about a user's class.
     measurable = parallel.slices == "auto" and parallel.tp > 1 and model.builtin
     if "slices" not in model.options:
@@ -82,35 +90,31 @@ def make_plan(
     else:
         slices = choose_slices(parallel)
 
-    # Each of these is a reason to turn a fast path off, or None. A path reports the first that it meets.
+    def path(name: str, key: str, *reasons: str | None) -> FastPath:
+        """One that `key` turns off. It reports the first reason that it meets."""
+        section, field = key.split(".")
+        refused = _reason(not getattr(getattr(config, section), field), f"{key}=false")
+        return FastPath(name, f"{key}=false", refused or next(filter(None, reasons), None))
+
+    # Each of these is a reason to turn a fast path off, or None.
     on_cpu = _reason(hardware.device != "cuda", "no GPU")
     own_class = _reason(not model.builtin, "not the built-in model")
     on_deepspeed = _reason(deepspeed, "DeepSpeed's engine")
-    in_fp8 = _reason(precision == "fp8", "fp8 matmuls make their own weight gradients")
     no_exchanges = _reason(parallel.tp == 1, "parallel.tp=1")
     one_slice = _reason(slices == 1, "one slice")
     one_replica = _reason(replicas == 1, "one replica")
-    unfused = on_cpu or _why_attention_is_unfused(precision, model, hardware)
-    no_queue = own_class or on_deepspeed or in_fp8
-    no_graphs = (
-        on_cpu
-        or _reason(not train.graphs, "train.graphs=false")
-        or own_class
-        or on_deepspeed
-        or _reason(model.blueprint.has_dropout, "dropout")
-        or _reason(train.sparse_embedding, "train.sparse_embedding=true")
-        or unfused
-    )
-    no_carrying = (
-        no_queue
-        or no_exchanges
-        or one_slice
-        or _reason(micro_batches == 1, "one micro-batch a step")
-        or _reason(train.recompute != "none", f"train.recompute={train.recompute}")
-    )
-    no_reduction_overlap = one_replica or (own_class if deepspeed and zero == 1 else None)
-    no_gather_overlap = one_replica or on_deepspeed or _reason(zero == 0, "ZeRO stage 0") or own_class
+    dtype, capability = weight_dtype(precision), hardware.capability or (0, 0)
 
+    attention = path(
+        "fused attention", "train.fused_attention", _why_attention_is_unfused(precision, model, hardware)
+    )
+    deferred = path(
+        "deferred weight gradients",
+        "train.defer_gradients",
+        own_class,
+        on_deepspeed,
+        _reason(precision == "fp8", "fp8 matmuls make their own weight gradients"),
+    )
     return Plan(
         hardware=hardware,
         tp=parallel.tp,
@@ -126,16 +130,80 @@ def make_plan(
         precision=precision,
         recompute=train.recompute,
         sparse_embedding=train.sparse_embedding,
-        compilation=FastPath("compilation", _why_not_compiled(train.compile, model, hardware)),
-        graphs=FastPath("CUDA graphs", no_graphs),
-        fused_attention=FastPath("fused attention", unfused),
-        matmul_accumulation=FastPath("in-matmul accumulation", no_queue),
-        deferred_gradients=FastPath("deferred weight gradients", no_queue),
-        carried_gradients=FastPath("weight gradients in the next forward", no_carrying),
-        exchange_overlap=FastPath("overlapped exchanges", no_exchanges or one_slice),
-        reduction_overlap=FastPath("gradient reduction behind backward", no_reduction_overlap),
-        gather_overlap=FastPath("weight all-gather behind forward", no_gather_overlap),
+        compilation=_compilation(train.compile, model, hardware),
+        graphs=path(
+            "CUDA graphs",
+            "train.graphs",
+            on_cpu,
+            own_class,
+            on_deepspeed,
+            _reason(model.blueprint.has_dropout, "dropout"),
+            _reason(train.sparse_embedding, "train.sparse_embedding=true"),
+            attention.off_because,
+        ),
+        fused_attention=attention,
+        triton=path(
+            "Triton kernels", "train.triton", on_cpu, why_no_triton(capability, hardware.missing_tool)
+        ),
+        matmul_accumulation=path(
+            "in-matmul accumulation",
+            "train.matmul_accumulation",
+            on_cpu,
+            _reason(not accumulates_in_matmul(dtype, capability), "fp32 gradients need no widening"),
+        ),
+        deferred_gradients=deferred,
+        carried_gradients=path(
+            "weight gradients in the next forward",
+            "train.carry_gradients",
+            deferred.off_because,
+            no_exchanges,
+            one_slice,
+            _reason(micro_batches == 1, "one micro-batch a step"),
+            _reason(train.recompute != "none", f"train.recompute={train.recompute}"),
+        ),
+        exchange_overlap=FastPath("overlapped exchanges", "parallel.slices=1", no_exchanges or one_slice),
+        reduction_overlap=path(
+            "gradient reduction behind backward",
+            "parallel.overlap_reduction",
+            one_replica,
+            own_class if deepspeed and zero == 1 else None,
+        ),
+        gather_overlap=path(
+            "weight all-gather behind forward",
+            "parallel.overlap_gather",
+            one_replica,
+            on_deepspeed,
+            _reason(zero == 0, "ZeRO stage 0"),
+            own_class,
+        ),
     )
+
+
+def without(config: TrainConfig, *paths: FastPath) -> TrainConfig:
+    """The job that a user gets by adding these paths' overrides. Paths that need them go off as well."""
+    pairs = (path.override.split("=") for path in paths)
+    return overridden(config, {key: json.loads(value) for key, value in pairs})
+
+
+def overridden(config: Any, overrides: dict[str, Any]) -> Any:
+    """A copy of `config`, with new values for some dotted keys."""
+    for key, value in overrides.items():
+        name, _, rest = key.partition(".")
+        if rest:
+            value = overridden(getattr(config, name), {rest: value})
+        config = config | {name: value} if isinstance(config, dict) else replace(config, **{name: value})
+    return config
+
+
+def engine_options(plan: Plan) -> dict[str, Any]:
+    """The keywords with which to build the engine."""
+    return {
+        "dtype": plan.dtype,
+        "zero": plan.zero,
+        "offload": plan.offload,
+        "graphs": bool(plan.graphs),
+        "carry": bool(plan.carried_gradients),
+    }
 
 
 def model_options(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[str, Any]:
@@ -169,6 +237,22 @@ def choose_precision(config: PrecisionConfig, device: str) -> str:
     return config.precision
 
 
+def precision_on(hardware: Hardware, config: PrecisionConfig) -> str:
+    """Older cards get fp32. Their fp16 would need loss scaling, and so train another model."""
+    capability, asked = hardware.capability, config.precision
+    best = "bf16" if capability and capability >= (8, 0) else "fp32"
+    if asked == "auto":
+        return best
+    least, cards = _NEEDS.get(asked, ((0, 0), ""))
+    if (capability < least) if capability else asked == "fp8":
+        found = "this GPU has {}.{}".format(*capability) if capability else "the device is a CPU"
+        raise StrettoError(
+            f"train.precision={asked} needs an NVIDIA card of compute capability {least[0]}.{least[1]} or "
+            f"later ({cards} and newer), but {found}. Set train.precision={best}."
+        )
+    return asked
+
+
 def weight_dtype(precision: str) -> torch.dtype:
     """In fp8 only the blocks' matmuls are narrower than bf16."""
     return torch.float32 if precision == "fp32" else torch.bfloat16
@@ -195,22 +279,43 @@ def _choose_zero(config: TrainConfig, replicas: int) -> int:
     return zero
 
 
-def _why_not_compiled(asked: bool | None, model: ModelFacts, hardware: Hardware) -> str | None:
-    if asked is not None:
-        return _reason(not asked, "train.compile=false")
+def require_compiler(hardware: Hardware, override: str = "train.compile=false") -> None:
+    """Refuse a request to compile that would fail in the first pass."""
+    if reason := _why_no_compiler(hardware):
+        raise StrettoError(f"Compilation cannot run here: {reason}. To go without it, set {override}.")
+
+
+def _why_no_compiler(hardware: Hardware) -> str | None:
+    if hardware.capability:  # the compiler writes Triton
+        return why_no_triton(hardware.capability, hardware.missing_tool)
+    return hardware.missing_tool and f"needs {hardware.missing_tool}"
+
+
+def _compilation(asked: bool | None, model: ModelFacts, hardware: Hardware) -> FastPath:
+    override = "train.compile=false"
     if "compiled" in model.blueprint.args:
-        return _reason(not model.blueprint.args["compiled"], "model.args.compiled=false")
-    if "compiled" not in model.options:
-        return "the model's class takes no `compiled` argument"
-    return _reason(hardware.device != "cuda", "on a CPU only with train.compile=true")
+        asked, override = bool(model.blueprint.args["compiled"]), "model.args.compiled=false"
+    if asked:
+        require_compiler(hardware, override)
+    if asked is not None:
+        return FastPath("compilation", override, _reason(not asked, override))
+    reason = (
+        _reason("compiled" not in model.options, "the model's class takes no `compiled` argument")
+        or _reason(hardware.device != "cuda", "on a CPU only with train.compile=true")
+        or _why_no_compiler(hardware)
+    )
+    return FastPath("compilation", override, reason)
 
 
 def _why_attention_is_unfused(precision: str, model: ModelFacts, hardware: Hardware) -> str | None:
-    head_size, capability = model.blueprint.architecture.head_size, hardware.capability
-    assert head_size and capability
+    shape, capability = model.blueprint.architecture, hardware.capability
+    assert shape.head_size
+    drops = shape.attention_dropout > 0
+    if capability is None:
+        return _reason(drops, "attention dropout on a CPU")
     return _reason(
-        not has_fused_kernel(weight_dtype(precision), head_size, capability),
-        f"no fused attention for {precision} heads of size {head_size} "
+        not has_fused_kernel(weight_dtype(precision), shape.head_size, capability, drops),
+        f"no fused attention for {precision} heads of size {shape.head_size}{' with dropout' * drops} "
         f"at compute capability {capability[0]}.{capability[1]}",
     )
 

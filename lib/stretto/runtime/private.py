@@ -1,7 +1,7 @@
 """The private names of torch that Stretto relies on. Tests pin what each is assumed to do."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 never_compiled = torch._disable_dynamo
 copy_each_ = torch._foreach_copy_
 norm_of_each = torch._foreach_norm
+keep_gpu_busy = torch.cuda._sleep  # queues a kernel that spins for this many clock cycles
 
 
 def labelled(name: str) -> AbstractContextManager[Any]:
@@ -76,6 +77,11 @@ def is_graph_retained() -> bool:
 def process_group_named(name: str) -> ProcessGroup:
     """The group with this `group_name`. An op's schema can hold the name, but not the group."""
     return distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def default_kernel(op: torch.library.CustomOpDef) -> Callable[..., Any]:
+    """The function that defined a custom op, which serves devices without a kernel of their own."""
+    return op._init_fn
 
 
 def count_hooks(module: nn.Module) -> int:
