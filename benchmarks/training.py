@@ -8,10 +8,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from stretto.cli.compose import Composer
 from stretto.comm.mesh import gather
-from stretto.config import TrainConfig
-from stretto.train import work
+from stretto.train import command
 
 
 def train(overrides: str) -> list[dict[str, float]]:
@@ -20,7 +18,7 @@ def train(overrides: str) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as own, contextlib.redirect_stdout(sys.stderr):
         folder = Path(gather(own, dist.group.WORLD)[0])
         quiet = ["log.tensorboard=false", "log.sample_tokens=0"]
-        work([Composer(TrainConfig).load([*overrides.split(), *quiet, f"run_dir={folder}"])])
+        command([*overrides.split(), *quiet, f"run_dir={folder}"])
         dist.barrier()
         records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
         dist.barrier()

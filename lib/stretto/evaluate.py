@@ -7,16 +7,13 @@ from stretto.cli import Command
 from stretto.config import EvaluateConfig
 
 
-def work(configs: list[EvaluateConfig]) -> None:
+def work(config: EvaluateConfig) -> None:
     from stretto.inference.evaluation import evaluate
-    from stretto.runtime.launch import in_turn, joined
 
-    with joined(configs[0].device, configs[0].parallel.timeout):
-        for config in in_turn(configs):
-            evaluate(config)
+    evaluate(config)
 
 
-command = Command("evaluate", __doc__, EvaluateConfig, work)
+command = Command("evaluate", __doc__, EvaluateConfig, work, together=True)
 
 if __name__ == "__main__":
     command.main()

@@ -8,13 +8,12 @@ from stretto.config import ExportConfig
 from stretto.runtime.progress import announce, is_first_rank
 
 
-def work(configs: list[ExportConfig]) -> None:
+def work(config: ExportConfig) -> None:
     if is_first_rank():
         from stretto.inference.export import export_model
 
-        for config in configs:
-            export_model(config)
-            announce(f"Wrote {config.out}.")
+        export_model(config)
+        announce(f"Wrote {config.out}.")
 
 
 command = Command("export", __doc__, ExportConfig, work)

@@ -7,16 +7,13 @@ from stretto.cli import Command
 from stretto.config import GenerateConfig
 
 
-def work(configs: list[GenerateConfig]) -> None:
+def work(config: GenerateConfig) -> None:
     from stretto.inference.generation import generate
-    from stretto.runtime.launch import in_turn, joined
 
-    with joined(configs[0].device, configs[0].parallel.timeout):
-        for config in in_turn(configs):
-            generate(config)
+    generate(config)
 
 
-command = Command("generate", __doc__, GenerateConfig, work)
+command = Command("generate", __doc__, GenerateConfig, work, together=True)
 
 if __name__ == "__main__":
     command.main()

@@ -11,12 +11,11 @@ from stretto.data import load_tokenizer, prepare
 from stretto.runtime.progress import announce
 
 
-def work(configs: list[TrainConfig]) -> None:
-    for config in configs:
-        tokenizer = load_tokenizer(config.tokenizer)
-        for split in ("train", "valid"):
-            if rows := prepare(config.data, tokenizer, split):
-                announce(f"data.{split}: {rows.summary()}\n  in {rows.folder}")
+def work(config: TrainConfig) -> None:
+    tokenizer = load_tokenizer(config.tokenizer)
+    for split in ("train", "valid"):
+        if rows := prepare(config.data, tokenizer, split):
+            announce(f"data.{split}: {rows.summary()}\n  in {rows.folder}")
 
 
 command = Command("prepare", __doc__, TrainConfig, work, shown=("data.", "model.pretrained"))

@@ -3,26 +3,23 @@
 torchrun --nproc-per-node 2 -m stretto.train data.train=corpus/ parallel.tp=2 run_dir=runs/first
 """
 
+from collections.abc import Callable
+
 from stretto.cli import Command
 from stretto.config import TrainConfig
 
 
-def work(configs: list[TrainConfig]) -> None:
+def work(config: TrainConfig, accepted: Callable[[], None]) -> bool:
     from stretto.planning.summary import dry_run
-    from stretto.runtime.launch import in_turn, joined
     from stretto.training.trainer import train
 
-    for config in configs:
-        if config.dry_run:
-            dry_run(config)
-    if jobs := [config for config in configs if not config.dry_run]:
-        with joined(jobs[0].device, jobs[0].parallel.timeout):
-            for config in in_turn(jobs):
-                if not train(config):
-                    break
+    if config.dry_run:
+        dry_run(config)
+        return True
+    return train(config, accepted)
 
 
-command = Command("train", __doc__, TrainConfig, work)
+command = Command("train", __doc__, TrainConfig, work, together=True, owns_run_dir=True)
 
 if __name__ == "__main__":
     command.main()

@@ -19,9 +19,7 @@ COMMANDS = [module.command for module in (train, export, evaluate, generate, pre
 
 
 def configs(line, command=train.command):
-    found = []
-    dataclasses.replace(command, work=found.extend)(shlex.split(line))
-    return found
+    return command.configs(shlex.split(line))
 
 
 @pytest.mark.parametrize(
@@ -82,13 +80,17 @@ TEXTS = [
 
 
 @pytest.mark.parametrize("text", TEXTS)
-def test_prompts_and_paths_stay_as_typed(text, tmp_path):
+def test_prompts_and_paths_stay_as_typed(text, tmp_path, capsys):
     quoted = "'" + re.sub(r"(\\+)$", r"\1\1", text) + "'"
     for typed in (text, quoted):
         assert Composer(GenerateConfig).load([f"prompt={typed}"]).prompts == [text]
-    config = Composer(TrainConfig).load([f"run_dir={quoted}", f'data.valid=["{quoted[1:-1]}",b]'])
+    overrides = [f"run_dir={quoted}", f'data.valid=["{quoted[1:-1]}",b]']
+    config = Composer(TrainConfig).load(overrides)
     assert (config.run_dir, config.data.valid) == (text, [text, "b"])
-    (tmp_path / "printed.yaml").write_text(Composer.to_yaml(config))
+    (swept, _) = train.command.configs(["-m", *overrides, "train.seed=0,1"])
+    assert (swept.run_dir, swept.data.valid) == (f"{text}/train.seed=0", [text, "b"])
+    train.command(["--cfg", "job", *overrides])
+    (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
     assert Composer(TrainConfig, "printed", str(tmp_path)).load([]) == config
     (tmp_path / "run.json").write_text(json.dumps(dataclasses.asdict(config)))
     assert Composer(EvaluateConfig).load([f"run_dir={tmp_path}"]).data == config.data

@@ -33,9 +33,9 @@ def resources():
 def before_each_job(group, *overrides):
     counts, train = [], trainer.train
 
-    def count_and_train(config):
+    def count_and_train(*arguments):
         counts.append(resources())
-        return train(config)
+        return train(*arguments)
 
     gc.collect()
     with mock.patch.object(trainer, "train", count_and_train):

@@ -1,155 +1,148 @@
-"""Composes configs with Hydra, and turns them into the dataclasses of `stretto.config`."""
+"""Hydra's config loader, with Stretto's schemas and the defaults that depend on what was asked for."""
 
-import difflib
-import itertools
+import copy
 import json
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import (
-    ConfigAttributeError,
-    ConfigKeyError,
-    MissingMandatoryValue,
-    OmegaConfBaseException,
-)
-from yaml import YAMLError
+from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
 
+from stretto.cli.folders import Folders, at_home
 from stretto.cli.help import keys
+from stretto.cli.layers import Layered, current, flattened
+from stretto.cli.mistakes import explained
 from stretto.cli.text import as_typed, escaped
 from stretto.config import SETTINGS, EvaluateConfig, TrainConfig
 from stretto.data import DataConfig
 from stretto.errors import StrettoError
 
-PACKAGED = "stretto.configs"
+PACKAGED = "pkg://stretto.configs"
 FOLDERS = ("run_dir", "model.pretrained", "data.tokenizer")
 
 
-@dataclass
-class Composer:
-    schema: type
-    name: str | None = None  # of the config to start from, in place of the packaged one
-    folder: str | None = None  # the user's configs, which come before the packaged ones
+class Composer(ConfigLoaderImpl):
+    """`name` is the config to start from. The user's `folders` are searched before the packaged configs."""
+
+    def __init__(self, schema: type, name: str | None = None, *folders: str, job: str | None = None) -> None:
+        version.setbase("1.3")
+        super().__init__(_search_path(folders))
+        self.schema, self.trains = schema, issubclass(schema, TrainConfig)
+        self.packaged = "train" if self.trains else schema.__name__.removesuffix("Config").lower()
+        self.name = name or self.packaged
+        self.hydra = Hydra(job or self.packaged, self)
+        self.now, self.used_now = datetime.now(), False  # one moment for every ${now:} of every job
+        self._layers: list[dict[str, Any]] = []
 
     def load(self, overrides: Sequence[str]) -> Any:
-        """The typed config. Two kinds of default depend on what was asked for, and take a second pass."""
-        with self._explaining():
-            overrides = self._as_typed(overrides)
-            config, preset = self._compose(self.schema(), overrides)
-            chosen = any(override.startswith("model=") for override in overrides)
-            if self.schema is TrainConfig and config.model.pretrained and preset == "tiny" and not chosen:
-                config, _ = self._compose(TrainConfig(), ["model=pretrained", *overrides])
-            if self.schema is EvaluateConfig and config.run_dir:
-                config, _ = self._compose(EvaluateConfig(data=_data_of(config.run_dir)), overrides)
-            return OmegaConf.to_object(config)
+        """The typed config of one job, from overrides as a user types them."""
+        with explained(self.schema):
+            return self.typed(self.load_configuration(self.name, self.as_typed(overrides), RunMode.RUN))
 
-    def sweep(self, overrides: Sequence[str]) -> list[Any]:
-        """A config for each combination of values. Runs that would share a folder each get one inside it."""
-        with self._explaining():
-            parsed = OverridesParser.create().parse_overrides(self._as_typed(overrides))
-            swept = [
-                [f"{axis.get_key_element()}={value}" for value in axis.sweep_string_iterator()]
-                for axis in parsed
-                if axis.is_sweep_override()
-            ]
-        fixed = [text for text, axis in zip(overrides, parsed, strict=True) if not axis.is_sweep_override()]
-        points = list(itertools.product(*swept))
-        configs = [self.load([*fixed, *point]) for point in points]
-        if self.schema is TrainConfig and len({config.run_dir for config in configs}) < len(configs):
-            for config, point in zip(configs, points, strict=True):
-                config.run_dir = str(Path(config.run_dir, "_".join(point).replace("/", "-")))
-        return configs
-
-    @staticmethod
-    def to_yaml(config: Any) -> str:
-        return OmegaConf.to_yaml(escaped(asdict(config)))
-
-    def _as_typed(self, overrides: Sequence[str]) -> list[str]:
+    def as_typed(self, overrides: Sequence[str]) -> list[str]:
         texts = tuple(f"{key.name}=" for key in keys(self.schema) if key.is_text)
         return [as_typed(each) if each.lstrip("+").startswith(texts) else each for each in overrides]
 
-    def _compose(self, defaults: Any, overrides: Sequence[str]) -> tuple[Any, str | None]:
-        """The config, and the name of its model preset."""
-        command = self.schema.__name__.removesuffix("Config").lower()
-        ConfigStore.instance().store(f"{command}_keys", defaults)
-        if self.folder is None:
-            search: Any = initialize_config_module(PACKAGED, version_base="1.3")
-        else:
-            search = initialize_config_dir(str(Path(self.folder).resolve()), version_base="1.3")
-            overrides = [f"hydra.searchpath=[pkg://{PACKAGED}]", *overrides]
-        with search:
-            composed = compose(self.name or command, list(overrides), return_hydra_config=True)
-        own = OmegaConf.masked_copy(composed, [key for key in map(str, composed) if key != "hydra"])
+    def typed(self, config: DictConfig) -> Any:
+        """The dataclass for a config that `compose` made, with its values checked."""
+        self._fix_time()
+        own = copy.deepcopy(config)
+        if "hydra" not in config:  # as Hydra hands it to a job
+            return OmegaConf.to_object(own)
+        with open_dict(own):
+            del own["hydra"]
+        with current(config):
+            return OmegaConf.to_object(own)
+
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *_: Any, **__: Any
+    ) -> DictConfig:
+        """What Hydra calls for a config to print."""
+        job = self.compose(overrides, run_mode)
+        Folders.of(job, self.trains).apply(job)
+        return job.config
+
+    def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> Layered:
+        """Two kinds of default depend on what was asked for, and take a second pass."""
+        self._fix_time()
+        job = self._compose(self.schema(), overrides, mode)
+        hydra = job.config.hydra
+        if self.trains and job.written("model.pretrained") and hydra.runtime.choices.get("model") == "tiny":
+            if "model" not in job.layers[-1] and self._select(job, "model.pretrained"):
+                job = self._compose(self.schema(), ["model=pretrained", *overrides], mode)
+                job.config.hydra.overrides = hydra.overrides
+                job.config.hydra.job.override_dirname = hydra.job.override_dirname
+        elif self.schema is EvaluateConfig and (run_dir := self._select(job, "run_dir")):
+            job = self._compose(EvaluateConfig(data=_data_of(at_home(run_dir))), overrides, mode)
+        for key in FOLDERS:
+            if str(written := job.written(key)).startswith("~/"):
+                OmegaConf.update(job.config, key, escaped(str(Path.home())) + written[1:])
+        job.settle_rivals()
+        return job
+
+    def _compose(self, defaults: Any, overrides: Sequence[str], mode: RunMode) -> Layered:
+        ConfigStore.instance().store(f"{self.packaged}_keys", defaults)
+        self._layers = []
+        composed = super().load_configuration(self.name, list(overrides), mode)
+        typed: dict[str, Any] = {}
+        for override in OverridesParser.create().parse_overrides(list(overrides)):
+            if not (override.is_sweep_override() or override.is_delete()):
+                typed |= flattened(override.value(), override.key_or_group)
         # Merged once more, as plain values, because `+key=1` slips past the schema.
-        plain = OmegaConf.create(OmegaConf.to_container(own))
-        merged: DictConfig = OmegaConf.merge(OmegaConf.structured(defaults), plain)  # type: ignore[assignment]
-        for key in FOLDERS:  # a shell expands ~ after few of them, and nothing does in a file
-            if (folder := OmegaConf.select(merged, key)) and folder.startswith("~/"):
-                OmegaConf.update(merged, key, escaped(str(Path(folder).expanduser())))
-        return merged, composed.hydra.runtime.choices.get("model")
+        plain: Any = OmegaConf.to_container(composed)
+        del plain["hydra"]
+        config: Any = OmegaConf.merge(OmegaConf.structured(defaults), plain)
+        OmegaConf.set_struct(config, True)
+        with open_dict(config):
+            config.hydra = composed.hydra
+        return Layered(config, [*self._layers, typed])
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except (HydraException, OmegaConfBaseException, YAMLError) as error:
-            raise StrettoError(self._explain(error)) from None
+    def _load_single_config(self, default: Any, repo: Any) -> ConfigResult:
+        """Hydra calls this for each file, in the order in which it merges them."""
+        loaded = super()._load_single_config(default, repo)
+        if loaded.provider != "hydra" and default.config_path != f"{self.packaged}_keys":
+            self._layers.append(flattened(OmegaConf.to_container(loaded.config)))
+        return loaded
 
-    def _explain(self, error: BaseException) -> str:
-        cause = error
-        while not isinstance(cause, OmegaConfBaseException) and cause.__context__:
-            cause = cause.__context__
-        first, known = str(error).partition("\n")[0], {key.name: key for key in keys(self.schema)}
-        if isinstance(cause, OmegaConfBaseException):
-            return _explain_key(cause, first, known)
-        if isinstance(error, OverrideParseException) or "Ambiguous value" in first:
-            return (
-                f"{_override(error)} cannot be read. Write KEY=VALUE; quote text twice, as KEY=\"'a, b'\"; "
-                "write a list as KEY=[a,b]; or add --multirun to run each value."
-            )
-        if isinstance(error, MissingConfigException) and error.options:
-            return f"There is no {error.missing_cfg_file}. Choose one of {', '.join(error.options)}."
-        if isinstance(error, MissingConfigException):
-            return f"{first.partition('. ')[0].rstrip('.')}. Check --config-dir and --config-name."
-        return str(error)
+    def _select(self, job: Layered, key: str) -> Any:
+        with current(job.config):
+            return OmegaConf.select(job.config, key, throw_on_resolution_failure=False)
+
+    def _fix_time(self) -> None:
+        def now(pattern: str) -> str:
+            self.used_now = True
+            return self.now.strftime(pattern)
+
+        OmegaConf.register_new_resolver("now", now, use_cache=True, replace=True)
 
 
-def _override(error: BaseException) -> str:
-    if isinstance(error, OverrideParseException):
-        return error.override
-    return str(error).partition("'")[2].partition("'\n")[0]
-
-
-def _explain_key(error: OmegaConfBaseException, context: str, known: dict[str, Any]) -> str:
-    name = str(error.full_key)
-    if isinstance(error, ConfigAttributeError | ConfigKeyError):
-        typed = re.match(r"Could not override '(.*)'", context)
-        name = typed[1] if typed else name
-        if name.startswith("model.args."):
-            return f"{name} is new to the config, so write it as +{name}=VALUE."
-        same_ending = [key for key in known if key.rpartition(".")[2] == name.rpartition(".")[2]]
-        near = same_ending or difflib.get_close_matches(name, known, 1)
-        return f"There is no key {name}. " + (
-            f"Did you mean {near[0]}?" if near else "--help lists the keys."
-        )
-    meaning = known[name].explanation if name in known else ""
-    subject = f"{name} ({meaning})" if meaning else name
-    if isinstance(error, MissingMandatoryValue):
-        return f"Give a value for {subject}."
-    return f"{str(error).splitlines()[0].rstrip('.')}. Correct {subject}."
+def _search_path(folders: Sequence[str]) -> ConfigSearchPath:
+    path = create_config_search_path(PACKAGED)
+    for folder in map(at_home, folders):
+        if not folder.startswith("pkg://"):
+            if not Path(folder).is_dir():
+                raise StrettoError(f"There is no folder {folder}. Check --config-dir and --config-path.")
+            folder = f"file://{Path(folder).resolve()}"
+        path.prepend("command-line", folder, anchor=SearchPathQuery(provider="main"))
+    return path
 
 
 def _data_of(run_dir: str) -> DataConfig:
     """A run's data settings, so that it is evaluated as it was validated."""
     path = Path(run_dir, SETTINGS)
-    if not path.exists():
+    if not path.is_file():
         return DataConfig()
-    return DataConfig(**escaped(json.loads(path.read_bytes())["data"]) | {"tokenizer": None})
+    try:
+        return DataConfig(**escaped(json.loads(path.read_bytes())["data"]) | {"tokenizer": None})
+    except (ValueError, KeyError, TypeError) as error:
+        raise StrettoError(f"{path} does not hold a run's settings ({error!r}). Check run_dir.") from None

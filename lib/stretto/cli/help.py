@@ -13,6 +13,12 @@ from stretto.data import Texts
 from stretto.runtime.options import explanation_of
 
 _COLUMN, _WIDTH = 36, 110
+_FLAGS = """\
+options (--hydra-help lists all of Hydra's):
+  -m, --multirun                    run every combination of KEY=A,B values in turn
+  -cd, --config-dir DIR             a folder of your own configs, presets and experiments
+  -cn, --config-name NAME           the config to start from
+  -c, --cfg job [--resolve]         print the config, and do not run"""
 
 
 class CommandKey(NamedTuple):
@@ -36,9 +42,15 @@ def keys(schema: Any, prefix: str = "") -> Iterator[CommandKey]:
         yield from keys(section.type, f"{prefix}{section.name}.")
 
 
+def help_page(usage: str, description: str | None, groups: str, schema: type, shown: tuple[str, ...]) -> str:
+    groups = groups and "your config groups, as +GROUP=NAME:\n" + textwrap.indent(groups, "  ")
+    parts = (usage, description, _FLAGS, groups, describe_keys(schema, shown))
+    return "\n\n".join(part.strip() for part in parts if part)
+
+
 def describe_keys(schema: type, shown: tuple[str, ...]) -> str:
     listed = list(keys(schema))
-    if schema is TrainConfig:
+    if issubclass(schema, TrainConfig):
         files = (resources.files("stretto.configs") / "model").iterdir()
         presets = ", ".join(sorted({file.name.removesuffix(".yaml") for file in files} - {"pretrained"}))
         place = [key.name for key in listed].index("model.pretrained")

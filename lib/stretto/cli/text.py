@@ -29,7 +29,7 @@ def as_typed(override: str) -> str:
         if listed or ("," in typed and not quoted):
             return override  # for Hydra to refuse: it may be meant as several values
         return f"{key}={_written(quoted[2] if quoted else typed)}"  # an apostrophe may stand within quotes
-    if parsed.is_sweep_override():
+    if parsed.is_sweep_override() or parsed.value() == typed == escaped(typed):
         return override
     return f"{key}={_written(parsed.value() if quoted or listed else typed)}"
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from stretto.config.checks import at_least, one_of
+from stretto.config.checks import one_of
 from stretto.config.execution import (
     ClusterConfig,
     DeviceConfig,
@@ -15,7 +15,8 @@ from stretto.config.model import LoraConfig, ModelConfig, PretrainedModelConfig
 from stretto.config.training import CheckpointConfig, LogConfig, OptimConfig, StepConfig
 from stretto.data import DataConfig, Texts
 from stretto.errors import StrettoError
-from stretto.runtime.options import option
+from stretto.models.config import GPTConfig
+from stretto.runtime.options import LARGEST_SEED, check_numbers, option
 
 SETTINGS = "run.json"  # in a run's folder: the TrainConfig that it was last started with
 
@@ -39,6 +40,8 @@ class TrainConfig(DeviceConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_numbers(self.model, "model.", declared_by=GPTConfig)
+        check_numbers(self)
         if self.cluster != ClusterConfig() and not self.dry_run:
             raise StrettoError("The cluster keys only describe a dry run. Remove them, or add dry_run=true.")
 
@@ -50,10 +53,6 @@ class TrainConfig(DeviceConfig):
 @dataclass
 class PrepareConfig(TrainConfig):
     show: int = option(0, "print this many documents as they are trained, with the targets marked")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        at_least(0, "", self, "show")
 
 
 @dataclass
@@ -70,6 +69,7 @@ class ExportConfig(TrainedModelConfig):
     precision: str = option("fp32", "of the written weights: fp32 or bf16")
 
     def __post_init__(self) -> None:
+        check_numbers(self)
         one_of("precision", self.precision, "fp32", "bf16")
 
 
@@ -78,6 +78,10 @@ class EvaluateConfig(DeviceConfig, TrainedModelConfig):
     data: DataConfig = field(default_factory=DataConfig)
     train: PassConfig = field(default_factory=PassConfig)
     parallel: TensorParallelConfig = field(default_factory=TensorParallelConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_numbers(self)
 
 
 @dataclass
@@ -88,21 +92,20 @@ class GenerateConfig(DeviceConfig, TrainedModelConfig):
     chat: bool | None = option(
         None, "send the prompt as a user's turn; null does so if there is a chat template"
     )
-    max_new_tokens: int = option(128, "most tokens to add to each prompt")
-    temperature: float = option(0.0, "0 always takes the likeliest token")
-    top_p: float = option(1.0, "sample among the likeliest tokens that together have this probability")
-    seed: int = option(0, "of the sampling")
+    max_new_tokens: int = option(128, "most tokens to add to each prompt", least=1, most=10**7)
+    temperature: float = option(0.0, "0 always takes the likeliest token", most=1e6)
+    top_p: float = option(
+        1.0, "sample among the likeliest tokens that together have this probability", above=0, most=1
+    )
+    seed: int = option(0, "of the sampling", most=LARGEST_SEED)
     train: PrecisionConfig = field(default_factory=PrecisionConfig)
     parallel: TensorParallelConfig = field(default_factory=TensorParallelConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(1, "", self, "max_new_tokens")
-        at_least(0, "", self, "temperature", "seed")
-        if not 0 < self.top_p <= 1:
-            raise StrettoError(f"top_p={self.top_p} is not valid. Set it above 0 and at most to 1.")
         if not self.prompts or not all(isinstance(text, str) for text in self.prompts):
             raise StrettoError(f"prompt={self.prompt} is not text. Quote it twice: prompt=\"'Some text'\".")
+        check_numbers(self)
 
     @property
     def prompts(self) -> list[str]:

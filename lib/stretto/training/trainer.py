@@ -1,5 +1,6 @@
 """Sets a run up, new or resumed, and sees it through."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,18 +31,19 @@ from stretto.training.profiling import traced
 from stretto.training.samples import complete
 
 
-def train(config: TrainConfig) -> bool:
+def train(config: TrainConfig, accepted: Callable[[], None] = lambda: None) -> bool:
     """Train in the initialised world, or as one process. Returns False if a signal ended the run early."""
     with build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh:
-        return _train(config, mesh)
+        return _train(config, mesh, accepted)
 
 
-def _train(config: TrainConfig, mesh: Mesh) -> bool:
+def _train(config: TrainConfig, mesh: Mesh, accepted: Callable[[], None]) -> bool:
     config.run_dir = gather(config.run_dir, mesh.control)[0]  # a name with the time in it differs by rank
     trainer = Trainer.of(config, mesh)  # bad input is refused before the folder is touched
     with run_folder.locked(Path(config.run_dir), mesh):
         checkpoints = Checkpoints(config.run_dir, mesh, config.checkpoint.keep)
         done, info = trainer.open(checkpoints)
+        accepted()
         link = trainer.settle_slices(resumed=done > 0)
         trainer.summarise(link)
         engine = trainer.build()
