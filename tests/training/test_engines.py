@@ -432,10 +432,6 @@ def test_the_norm_of_a_long_gradient_is_exact():
 
 def test_refusals():
     mesh = mesh_of(None, 1)
-    with pytest.raises(StrettoError, match=r"parallel\.zero=4"):
-        build_engine(Slope(), awkward, mesh, OPTIM, zero=4)
-    with pytest.raises(StrettoError, match="offload needs DeepSpeed"):
-        build_engine(Slope(), awkward, mesh, OPTIM, offload=True)
     with pytest.raises(StrettoError, match="nothing to train"):
         build_engine(Slope().requires_grad_(False), awkward, mesh, OPTIM)
     with pytest.raises(StrettoError, match="buffer table is on the meta device"):

@@ -78,7 +78,7 @@ def make_plan(
     train, parallel = config.train, config.parallel
     replicas = count_replicas(hardware.ranks, parallel.tp)
     zero = _choose_zero(config, replicas)
-    deepspeed = zero >= 2 or parallel.offload
+    deepspeed = needs_deepspeed(zero, parallel.offload)
     micro_batch, micro_batches = split_into_micro_batches(train.global_batch, train.micro_batch, replicas)
     precision = precision_on(hardware, train)
     # The probe times built-in blocks, which say nothing about a user's class.
@@ -203,7 +203,14 @@ def engine_options(plan: Plan) -> dict[str, Any]:
         "offload": plan.offload,
         "graphs": bool(plan.graphs),
         "carry": bool(plan.carried_gradients),
+        "defer": bool(plan.deferred_gradients),
+        "overlap_reduction": bool(plan.reduction_overlap),
+        "overlap_gather": bool(plan.gather_overlap),
     }
+
+
+def needs_deepspeed(zero: int, offload: bool) -> bool:
+    return zero >= 2 or offload
 
 
 def model_options(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[str, Any]:

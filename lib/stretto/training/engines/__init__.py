@@ -7,8 +7,8 @@ from torch import nn
 
 from stretto.comm.mesh import Mesh
 from stretto.config import OptimConfig
-from stretto.errors import StrettoError
 from stretto.nn import Fill
+from stretto.planning.plan import needs_deepspeed
 from stretto.training.engines.base import Engine
 from stretto.training.engines.flat import FlatEngine
 
@@ -26,16 +26,30 @@ def build_engine(
     offload: bool = False,
     graphs: bool = False,
     carry: bool = True,
+    defer: bool = True,
+    overlap_reduction: bool = True,
+    overlap_gather: bool = True,
 ) -> Engine:
-    """Take over `model` on every rank. `fill` starts its meta parameters; real ones keep their values."""
-    if zero not in range(4):
-        raise StrettoError(f"parallel.zero={zero} is not a ZeRO stage. Use 0, 1, 2 or 3.")
-    if offload and zero == 0:
-        raise StrettoError("Optimizer offload needs DeepSpeed. Set parallel.zero to 1, 2 or 3.")
-    if zero < 2 and not offload:
-        return FlatEngine(model, fill, mesh, optim, dtype, zero, graphs, carry)
+    """Take over `model` on every rank. `fill` starts its meta parameters; real ones keep their values.
+
+    The keywords are a plan's `engine_options`.
+    """
+    if not needs_deepspeed(zero, offload):
+        return FlatEngine(
+            model,
+            fill,
+            mesh,
+            optim,
+            dtype,
+            zero,
+            graphs=graphs,
+            carry=carry,
+            defer=defer,
+            overlap_reduction=overlap_reduction,
+            overlap_gather=overlap_gather,
+        )
     os.environ["DS_ACCELERATOR"] = mesh.device.type  # read on import; DeepSpeed would take any GPU it finds
     from stretto.training.engines.deepspeed_engine import ShardedOptimizerEngine, ShardedWeightsEngine
 
     engine = ShardedWeightsEngine if zero == 3 else ShardedOptimizerEngine
-    return engine(model, fill, mesh, optim, dtype, zero, offload)
+    return engine(model, fill, mesh, optim, dtype, zero, offload, overlap_reduction)

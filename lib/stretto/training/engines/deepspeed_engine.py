@@ -50,12 +50,13 @@ class DeepSpeedEngine(Engine):
         dtype: torch.dtype,
         stage: int,
         offload: bool,
+        overlap_reduction: bool,
     ) -> None:
         # Only the built-in model is known to use all its parameters, in one order, whatever the batch.
         # This has to be asked before any hook is added.
         self.same_path_always = all(gather(is_builtin(model), mesh.control))
         super().__init__(model, mesh, optim, dtype)
-        self.stage, self.offload = stage, offload
+        self.stage, self.offload, self.overlap_reduction = stage, offload, overlap_reduction
         for group in self.groups:  # DeepSpeed leaves empty parameters out of its layouts
             group.shards[:] = [shard for shard in group.shards if all(shard.local_shape)]
         if not all(gather(all(group.shards for group in self.groups), mesh.control)):
@@ -193,7 +194,7 @@ class ShardedOptimizerEngine(DeepSpeedEngine):
         return self._initialize(
             self.model,
             # With overlap, stage 1 forgets a parameter that the step's last micro-batch does not use.
-            overlap_comm=self.stage == 2 or self.same_path_always,
+            overlap_comm=self.overlap_reduction and (self.stage == 2 or self.same_path_always),
             parameter_alignment=True,
             use_multi_rank_bucket_allreduce=False,  # sending a stretch to its owner alone halves the bytes
             compute_grad_norm=self.offload,  # ours is the one that counts, but offload insists
@@ -282,6 +283,7 @@ class ShardedWeightsEngine(DeepSpeedEngine):
         with _without_children(self.blocks):
             engine = self._initialize(
                 root,
+                overlap_comm=self.overlap_reduction,
                 stage3_param_persistence_threshold=0,
                 stage3_model_persistence_threshold=0,
                 # Hold the running unit and the next. By default up to a billion weights would stay gathered.

@@ -44,14 +44,19 @@ class FlatEngine(Engine):
         optim: OptimConfig,
         dtype: torch.dtype,
         stage: int,
+        *,
         graphs: bool,
         carry: bool,
+        defer: bool,
+        overlap_reduction: bool,
+        overlap_gather: bool,
     ) -> None:
         super().__init__(model, mesh, optim, dtype)
         # A user's code may watch gradients or read any weight at any time, so it gets plain autograd.
         self.builtin = model if isinstance(model, LanguageModel) and is_builtin(model) else None
         self.scattered = stage == 1 and mesh.replicas > 1
         self.chain = CHAIN if carry and self.builtin else 1
+        self.overlap_reduction, self.overlap_gather = overlap_reduction, overlap_gather
         fill, sparse = self._source(fill), self._sparse_embedding()
         layouts = lay_out(self.shards, self.groups, mesh.tp, mesh.replicas, sparse)
         trained = [shard for layout in layouts for shard, _ in layout.places]
@@ -61,7 +66,7 @@ class FlatEngine(Engine):
         self.partitions = [bucket.partition for bucket in self.buckets]
         for shard in self.frozen:
             adopt(shard.parameter, self._filled(shard, fill).to(dtype))
-        self.gradients = WeightGradients(self.sums, torch.zeros((), device=mesh.device))
+        self.gradients = WeightGradients(self.sums, torch.zeros((), device=mesh.device), defer)
         self.graphs = Graphs(self.builtin, mesh) if graphs and self.builtin else None
         self.rows = RowReducer(sparse, self.sums[sparse.parameter], mesh) if sparse else None
         self.gatherer = Gatherer(self.buckets, mesh.dp_group) if self.scattered and mesh.dp_group else None
@@ -136,13 +141,15 @@ class FlatEngine(Engine):
         queue, replicas, losses = self.gradients, self.mesh.dp_group, []
         if first and self.gatherer:
             self.gatherer.start()
+            if not self.overlap_gather:
+                self.gatherer.finish()
         reducer = None
         for index, batch in enumerate(chain):
             queue.carry = index < len(chain) - 1
             if last and not queue.carry and replicas is not None:
                 dense = [b for b in self.buckets if not (self.rows and self.rows.shard in b.shards)]
                 reducer = Reducer(dense, replicas, self.scattered)
-                queue.on_complete = reducer.arrived
+                queue.on_complete = reducer.arrived if self.overlap_reduction else None
             if seeds:
                 seed_dropout(self.mesh.device, seeds[index])
             losses.append(self._add_gradient(batch))

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from stretto.comm.mesh import gather
 from stretto.errors import StrettoError
+from stretto.runtime.modes import tensors_in
 
 
 class Lockstep:
@@ -54,7 +55,7 @@ class Lockstep:
 
         def after_forward(name: str, module: nn.Module, args: Any, output: Any) -> None:
             self.agree(f"the end of the forward of {name}")
-            for tensor in _tensors(output):
+            for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(lambda _: self.agree(f"the backward of {name}"))
 
@@ -79,13 +80,3 @@ class Lockstep:
         zero = torch.zeros((), device=device, requires_grad=True).clone()
         zero.register_hook(lambda _: self.agree("the end of backward"))
         return zero
-
-
-def _tensors(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(output, dict):
-        yield from _tensors(list(output.values()))
-    elif isinstance(output, tuple | list):
-        for item in output:
-            yield from _tensors(item)
