@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from stretto.data import DataConfig, Loader, Rows, preparation
+from stretto.data import DataConfig, Loader, Rows, corpus, preparation
 from stretto.data.cache import file_digest, root
 from stretto.errors import StrettoError
 from tests.data.helpers import END, jsonl, rows_of, small_tokenizer, texts
@@ -20,7 +20,7 @@ RECORDS = [{"text": "abcde"}, {"prompt": "xy", "completion": "z"}]
 
 
 def forbid_tokenising(monkeypatch):
-    monkeypatch.setattr(preparation, "write_documents", lambda *_: pytest.fail("tokenised again"))
+    monkeypatch.setattr(corpus, "write_documents", lambda *_, **__: pytest.fail("tokenised again"))
 
 
 def test_the_same_content_is_tokenised_once_wherever_it_lies(tmp_path, monkeypatch):
@@ -75,7 +75,7 @@ def racing_case(group, path, cache):
 
     import torch.distributed as dist
 
-    with mock.patch.object(preparation, "write_documents", wraps=preparation.write_documents) as write:
+    with mock.patch.object(corpus, "write_documents", wraps=corpus.write_documents) as write:
         dist.barrier(group)
         rows = rows_of(path, cache_dir=cache)
     results = [None] * dist.get_world_size(group)

@@ -60,7 +60,7 @@ def test_own_data_has_no_validation_unless_given(corpus):
 
 def test_the_built_in_text_holds_out_paragraphs_that_training_never_sees():
     def paragraphs(split):
-        [source], _ = find_sources(DataConfig(), split)
+        [source] = find_sources(DataConfig(), split).sources
         return {part for record in source.read(int) for part in "".join(record.parts).split("\n\n")}
 
     train, valid = paragraphs("train"), paragraphs("valid")

@@ -5,7 +5,6 @@ import math
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
@@ -21,7 +20,7 @@ class StepBatches:
 
 
 class Loader:
-    """Endless shuffled epochs, end to end. A step's rows depend on the seed and the step, not the layout."""
+    """Endless shuffled epochs. The row at a position depends on the seed, not the batch or layout."""
 
     def __init__(
         self, rows: Rows, global_batch: int, micro_batch: int, seed: int, replica: int = 0, replicas: int = 1
@@ -30,7 +29,7 @@ class Loader:
             raise StrettoError(f"train.global_batch={global_batch} must be at least 1.")
         self.rows, self.global_batch, self.micro_batch = rows, global_batch, micro_batch
         self.seed, self.replica, self.replicas = seed, replica, replicas
-        self._epoch = lru_cache(1)(self._shuffle)
+        self._order = rows.order(seed)
 
     def steps(self, first: int = 0) -> Generator[StepBatches, None, None]:
         """Steps `first`, `first` + 1 and so on, counted from 0, of a run whose batch never changed."""
@@ -51,15 +50,10 @@ class Loader:
 
     def _step(self, first: int, stop: int | None) -> StepBatches:
         end = first + self.global_batch if stop is None else min(first + self.global_batch, stop)
-        places = (divmod(position, len(self.rows)) for position in range(first, end))
-        indices = np.array([self._epoch(epoch)[place] for epoch, place in places])
+        indices = self._order(first, end)
         size, count = split_into_micro_batches(self.global_batch, self.micro_batch, self.replicas)
         batches = _fill(self.rows, indices[self.replica :: self.replicas], size, count)
         return StepBatches(list(batches), *self.rows.count(indices))
-
-    def _shuffle(self, epoch: int) -> np.ndarray:
-        # NumPy promises a fixed stream only for RandomState, and a resume must outlive an upgrade.
-        return np.random.RandomState([*divmod(self.seed % 2**64, 2**32), epoch]).permutation(len(self.rows))
 
 
 def validation_batches(rows: Rows, micro_batch: int, replica: int = 0, replicas: int = 1) -> Iterator[Batch]:

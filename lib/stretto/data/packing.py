@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stretto.data.cache import Entry
+from stretto.data.checksums import CheckedArray
 from stretto.data.documents import DOCUMENT, MASKED, TOKEN
 from stretto.errors import StrettoError
 
@@ -26,7 +28,7 @@ class Piece(NamedTuple):
     targets: int
 
 
-def write_rows(source: Path, seq_len: int, folder: Path) -> dict[str, Any]:
+def write_rows(source: Entry, seq_len: int, folder: Path) -> dict[str, Any]:
     """Writes pieces.bin and rows.bin for the documents in `source`, and returns their description."""
     counts = Counter(conversations=0, cut=0, tokens=0, targets=0)
     first = 0
@@ -43,26 +45,26 @@ def write_rows(source: Path, seq_len: int, folder: Path) -> dict[str, Any]:
     return {"seq_len": seq_len, **counts}
 
 
-def _rows(source: Path, seq_len: int, counts: Counter[str]) -> Iterator[list[Piece]]:
+def _rows(source: Entry, seq_len: int, counts: Counter[str]) -> Iterator[list[Piece]]:
     for window in _windows(source, whole=True):
         counts["conversations"] += len(window)
         counts["cut"] += sum(stop - start > seq_len for start, stop in window)
-        tokens = np.asarray(np.memmap(source / "tokens.bin", TOKEN, "r"))  # mapped anew to let old pages go
+        tokens = source.array("tokens", TOKEN)  # mapped anew to let old pages go
         yield from fit([piece for span in window for piece in _cut(tokens, *span, seq_len)], seq_len)
     yield from pour((span for window in _windows(source, whole=False) for span in window), seq_len)
 
 
-def _windows(source: Path, whole: bool) -> Iterator[list[tuple[int, int]]]:
-    with (source / "documents.bin").open("rb") as file:
-        while len(documents := np.fromfile(file, DOCUMENT, WINDOW)):
-            yield documents[documents["whole"] == whole][["start", "stop"]].tolist()
+def _windows(source: Entry, whole: bool) -> Iterator[list[tuple[int, int]]]:
+    for first in range(0, len(source.array("documents", DOCUMENT)), WINDOW):
+        documents = source.array("documents", DOCUMENT).read(first, first + WINDOW)
+        yield documents[documents["whole"] == whole][["start", "stop"]].tolist()
 
 
-def _cut(tokens: np.ndarray, start: int, stop: int, seq_len: int) -> Iterator[Piece]:
+def _cut(tokens: CheckedArray, start: int, stop: int, seq_len: int) -> Iterator[Piece]:
     """Cuts from the end, so the last answer keeps the most context. A piece with no target is of no use."""
     for end in range(stop, start + 1, 1 - seq_len):
         begin = max(start, end - seq_len)
-        if targets := int(np.count_nonzero(tokens[begin + 1 : end] < MASKED)):
+        if targets := int(np.count_nonzero(tokens.read(begin + 1, end) < MASKED)):
             yield Piece(begin, end - begin, targets)
 
 

@@ -11,14 +11,19 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from stretto.data import strict_json
 from stretto.data.config import DataConfig
+from stretto.data.quoting import is_quoted
 from stretto.data.records import MAX_RECORD, Fields, Record, Text, normal, too_large
 from stretto.errors import StrettoError
 
 BLOCK = 2**16  # characters of a text file read at a time
+BEFORE_RECORD = re.compile(r"\s*[\[,]\s*")
 
 Table = Iterator[tuple[str, Any]]  # (place, named values)
 
@@ -57,11 +62,18 @@ def read(path: Path, config: DataConfig, advance: Callable[[int], object]) -> It
     if form == "text":
         return iter([Text(_guarded(path, advance, lambda file: _text(_decode(file, config), path)))])
     fields = Fields(config)
+
+    def cells(file: IO[bytes], delimiter: str) -> Table:
+        quoted = config.quoted
+        if quoted is None:
+            quoted = delimiter != "\t" or is_quoted(partial(_all_lines, path, config), path)
+        return _csv(_decode(file, config), path, fields, delimiter, quoted)
+
     tables: dict[str | None, Callable[[IO[bytes]], Table]] = {
         "jsonl": lambda file: _json(_decode(file, config), path),
         "json": lambda file: _json(_decode(file, config), path),
-        "csv": lambda file: _csv(_decode(file, config), path, fields, config.delimiter),
-        "tsv": lambda file: _csv(_decode(file, config), path, fields, "\t"),
+        "csv": lambda file: cells(file, config.delimiter),
+        "tsv": lambda file: cells(file, "\t"),
         "parquet": lambda file: _parquet(file, path, fields),
     }
     return fields.records(_guarded(path, advance, tables[form]))
@@ -120,6 +132,10 @@ def _lines(file: IO[str], path: Path, first: int = 1) -> Iterator[str]:
         yield _check(line, path, number)
 
 
+def _all_lines(path: Path, config: DataConfig) -> Iterator[str]:
+    return _guarded(path, lambda _: None, lambda file: _lines(_decode(file, config), path))
+
+
 def _text(file: IO[str], path: Path) -> Iterator[str]:
     """The file in blocks, without blank lines at its start or white space at its end."""
     line, started = 1, False
@@ -153,7 +169,9 @@ def _json(file: IO[str], path: Path) -> Table:
 
 def _parse(text: str, path: Path, line: int) -> Any:
     try:
-        return json.loads(text)
+        return strict_json.loads(text)
+    except strict_json.RepeatedKey as error:
+        raise StrettoError(f"{path}, line {line + _lines_before_repeated_key(text)}: {error}") from None
     except json.JSONDecodeError as error:
         raise StrettoError(
             f"{path}, line {line + error.lineno - 1}, column {error.colno}: invalid JSON ({error.msg}). "
@@ -166,8 +184,18 @@ def _parse(text: str, path: Path, line: int) -> Any:
         ) from None
 
 
-def _csv(file: IO[str], path: Path, fields: Fields, delimiter: str) -> Table:
-    rows = _cells(file, path, delimiter)
+def _lines_before_repeated_key(text: str) -> int:
+    """In a list of records, the lines before the first record that repeats a key."""
+    at = 0
+    with suppress(strict_json.RepeatedKey):
+        while separator := BEFORE_RECORD.match(text, at):
+            at = separator.end()
+            _, at = strict_json.DECODER.raw_decode(text, at)
+    return text.count("\n", 0, at)
+
+
+def _csv(file: IO[str], path: Path, fields: Fields, delimiter: str, quoted: bool) -> Table:
+    rows = _cells(file, path, delimiter, quoted)
     for place, header in itertools.islice(rows, 1):
         hint = f"The first row must name the columns, with {delimiter!r} (data.delimiter) between them. "
         fields.require(header, place, hint)
@@ -187,9 +215,10 @@ def _csv(file: IO[str], path: Path, fields: Fields, delimiter: str) -> Table:
             yield place, dict(zip(header, cells, strict=True))
 
 
-def _cells(file: IO[str], path: Path, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+def _cells(file: IO[str], path: Path, delimiter: str, quoted: bool) -> Iterator[tuple[str, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    reader = csv.reader(_lines(file, path), delimiter=delimiter, strict=True)
+    quote = '"' if quoted else None
+    reader = csv.reader(_lines(file, path), delimiter=delimiter, quotechar=quote, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -199,7 +228,7 @@ def _cells(file: IO[str], path: Path, delimiter: str) -> Iterator[tuple[str, lis
     except csv.Error as error:
         raise StrettoError(
             f"{path}, line {line}: invalid CSV ({error}). Check data.delimiter, that each opening quote is "
-            "closed, and that quotes inside a cell are doubled."
+            "closed, and that quotes inside a cell are doubled. If all quotes are text, set data.quoted=false."
         ) from None
 
 
@@ -210,7 +239,10 @@ def _parquet(file: IO[bytes], path: Path, fields: Fields) -> Table:
         table = pyarrow.parquet.ParquetFile(file)
         fields.require(table.schema_arrow.names, str(path))
         columns = [name for name in table.schema_arrow.names if normal(name) in fields.names]
-        rows = (row for batch in table.iter_batches(256, columns=columns) for row in batch.to_pylist())
+        batches = table.iter_batches(256, columns=columns)
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
         yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise OSError(str(error).rstrip(".")) from None
+    except KeyError as error:
+        raise StrettoError(f"{path}: a map repeats a key ({error}). Remove or rename one of them.") from None

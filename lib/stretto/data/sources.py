@@ -1,79 +1,151 @@
 """What `data.train` and `data.valid` name: files, hub data sets, or the text that ships with Python."""
 
-import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from tqdm import tqdm
+
 from stretto.data import cache, readers
 from stretto.data.config import DataConfig
+from stretto.data.listing import count_links, files_named
 from stretto.data.records import Fields, Record, Text, normal
 from stretto.errors import StrettoError
+
+Advance = Callable[[int], object]  # a progress bar's `update`
 
 
 @dataclass
 class Source:
     identity: str  # equal for equal content, wherever it lies
     size: int  # bytes, for the progress bar
-    read: Callable[[Callable[[int], object]], Iterator[Record]]  # takes the bar's `update`
+    read: Callable[[Advance], Iterator[Record]]
+    require_unchanged: Callable[[], None] = lambda: None  # since the identity was taken
 
 
-def find_sources(config: DataConfig, split: str) -> tuple[list[Source], list[Path]]:
-    """A split's sources in a fixed order, and the files in its folders that are not data."""
+@dataclass
+class Found:
+    """What a split's key names."""
+
+    entries: list[list[Source]] = field(default_factory=list)  # the sources of each entry of the list
+    notes: list[str] = field(default_factory=list)  # for the summary
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for entry in self.entries for source in entry]
+
+
+def find_sources(config: DataConfig, split: str) -> Found:
+    """A split's sources in a fixed order. A file is read once, unless its entry is written twice."""
     given = getattr(config, split)
     if given is None:
-        return [_built_in(split)] if config.train is None else [], []
-    names = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        return Found([[_built_in(split)]] if config.train is None else [])
+    names = config.entries(split)
     if not names or not all(name and isinstance(name, str | os.PathLike) for name in names):
         raise StrettoError(f"data.{split}={given!r} must be a file, folder, glob, hub name or list of them.")
-    sources, ignored = [], []
-    for name in map(str, names):
-        if _is_hub_name(name):
-            sources.append(_hub(name, config, split))
-        else:
-            files, others = _files(name, config, split)
-            sources += [_file(path, config) for path in files]
-            ignored += others
-    return sources, ignored
+    entries: dict[str, list[Source]] = {}
+    seen: set[object] = set()
+    unknown: list[Path] = []
+    repeated: list[Path] = []
+    for name in dict.fromkeys(map(str, names)):
+        if is_hub_name(name):
+            entries[name] = [hub_source(name, config, split)]
+            continue
+        files, others = _files(name, config, split)
+        sources = _unseen(files, config, seen)
+        entries[name] = list(sources.values())
+        unknown += others
+        repeated += [path for path in files if path not in sources]
+    found = Found([entries[str(name)] for name in names])
+    if unknown:
+        found.notes.append(f"{len(set(unknown)):,} files of unknown format left out (first: {unknown[0]})")
+    if repeated:
+        found.notes.append(f"{len(repeated):,} further paths to a file left out (first: {repeated[0]})")
+    if len(entries) < len(names):
+        found.notes.append(f"an entry that data.{split} repeats is read each time")
+    return found
+
+
+def is_data(path: Path, config: DataConfig) -> bool:
+    return bool(config.format or readers.format_of(path))
 
 
 def _files(name: str, config: DataConfig, split: str) -> tuple[list[Path], list[Path]]:
-    path = Path(name).expanduser()
-    matches = [path] if path.exists() else _matches(str(path))
-    if not matches:
+    """The data files that an entry names, and the other files among them."""
+    try:
+        found = files_named(name)
+    except OSError as error:
+        raise StrettoError(
+            f"data.{split}: {error.filename} cannot be read: {error.strerror}. Change its permissions, or "
+            "name only the folders that hold data."
+        ) from None
+    if found is None:
         raise StrettoError(f"data.{split}: {name} does not exist. Relative paths start at {Path.cwd()}.")
-    found = {
-        file
-        for match in matches
-        for file in (_matches(f"{glob.escape(str(match))}/**") if match.is_dir() else [match])
-        if not file.is_dir()
-    }
-    files = sorted(file for file in found if config.format or readers.format_of(file))
+    files = [path for path in found if is_data(path, config)]
     if not files:
         raise StrettoError(
             f"data.{split}: {name} has no file whose name ends in {', '.join(readers.SUFFIXES)} (perhaps "
             f"followed by {', '.join(readers.DECOMPRESS)}). For other names, set data.format."
         )
-    return files, sorted(found.difference(files))
+    return files, [path for path in found if not is_data(path, config)]
 
 
-def _matches(pattern: str) -> list[Path]:
-    # Unlike Path.glob, this takes absolute patterns and leaves out hidden files.
-    return [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+def _unseen(files: list[Path], config: DataConfig, seen: set[object]) -> dict[Path, Source]:
+    """One path to each file that is not in `seen`, which gains them."""
+    paths: dict[object, dict[Path, Source]] = {}
+    for path in files:
+        source, stat = file_source(path, config), path.stat()
+        # Some network file systems give many files one inode number, so the content has to agree too.
+        paths.setdefault((stat.st_dev, stat.st_ino, source.identity), {})[path] = source
+    chosen = {}
+    for file, sources in paths.items():
+        if file not in seen:
+            # The most direct path decides the file's place, so that adding a link changes no order.
+            path = min(sources, key=count_links) if len(sources) > 1 else next(iter(sources))
+            chosen[path] = sources[path]
+    seen.update(paths)
+    return dict(sorted(chosen.items()))
 
 
-def _file(path: Path, config: DataConfig) -> Source:
+def file_source(path: Path, config: DataConfig) -> Source:
     if not path.is_file():
         raise StrettoError(f"{path} is a pipe or a broken link. Data must be in regular files.")
-    identity = f"{config.format or readers.format_of(path)} {cache.file_digest(path, config)}"
-    return Source(identity, path.stat().st_size, partial(readers.read, path, config))
+    stamp, digest = cache.stamp(path), cache.file_digest(path, config)
+
+    def require_unchanged() -> None:
+        # The stamp shows an edit that was undone, and the digest one within a tick of the file's clock.
+        if not path.is_file() or (cache.stamp(path), cache.file_digest(path, config)) != (stamp, digest):
+            raise cache.changed_while_read(path)
+
+    identity = f"{config.format or readers.format_of(path)} {digest}"
+    return Source(identity, stamp[0], partial(readers.read, path, config), require_unchanged)
 
 
-def _is_hub_name(name: str) -> bool:
+@contextmanager
+def reading(sources: list[Source], task: str, progress: bool) -> Iterator[Iterator[Record]]:
+    """The records of all sources. Leaving the block fails if they were not those that the identities name."""
+    size = sum(source.size for source in sources)
+    hidden = None if progress else True  # None: unless on a terminal
+    try:
+        with tqdm(desc=task, total=size, unit="B", unit_scale=True, disable=hidden) as bar:
+            yield (record for source in sources for record in source.read(bar.update))
+    except StrettoError:
+        _require_unchanged(sources)  # a file that is being written also looks broken
+        raise
+    _require_unchanged(sources)
+
+
+def _require_unchanged(sources: list[Source]) -> None:
+    for source in sources:
+        source.require_unchanged()
+
+
+def is_hub_name(name: str) -> bool:
     """True for owner/name, unless it looks like a mistyped local path."""
     path = Path(name)
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not (
@@ -81,7 +153,7 @@ def _is_hub_name(name: str) -> bool:
     )
 
 
-def _hub(name: str, config: DataConfig, split: str) -> Source:
+def hub_source(name: str, config: DataConfig, split: str) -> Source:
     import datasets
 
     try:
@@ -95,16 +167,22 @@ def _hub(name: str, config: DataConfig, split: str) -> Source:
     fields.require(table.column_names, name)
     table = table.select_columns([column for column in table.column_names if normal(column) in fields.names])
     files = [Path(file["filename"]) for file in table.cache_files]
+    stamps = {file: cache.stamp(file) for file in files}
     size = sum(file.stat().st_size for file in files)
 
-    def rows(advance: Callable[[int], object]) -> readers.Table:
+    def require_unchanged() -> None:
+        for file, stamp in stamps.items():
+            if not file.is_file() or cache.stamp(file) != stamp:
+                raise cache.changed_while_read(file)
+
+    def rows(advance: Advance) -> readers.Table:
         for number, row in enumerate(table, 1):
             yield f"{name}, row {number}", row
             advance(size // len(table))
 
     # A split such as train[:1%] is a view of the whole split's files.
     identity = " ".join([str(table.split), *(cache.file_digest(file, config) for file in files)])
-    return Source(identity, size, lambda advance: fields.records(rows(advance)))
+    return Source(identity, size, lambda advance: fields.records(rows(advance)), require_unchanged)
 
 
 def _built_in(split: str) -> Source:
@@ -121,7 +199,7 @@ def _built_in(split: str) -> Source:
             texts.append("\n\n".join(fresh))
     content = "\0".join(texts).encode()
 
-    def read(advance: Callable[[int], object]) -> Iterator[Record]:
+    def read(advance: Advance) -> Iterator[Record]:
         yield from (Text([text]) for text in texts)
         advance(len(content))
 
