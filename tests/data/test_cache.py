@@ -156,7 +156,10 @@ FORMAT_1_META = {
 def test_format_1_is_still_written(tmp_path):
     entry = rows_of(jsonl(tmp_path / "a.jsonl", RECORDS), seq_len=4).folder.parent
     assert {name: (entry / name).read_bytes() for name in FORMAT_1} == FORMAT_1
-    assert {name: json.loads((entry / name).read_text()) for name in FORMAT_1_META} == FORMAT_1_META
+    for name, expected in FORMAT_1_META.items():  # keys may be added
+        meta = json.loads((entry / name).read_text())
+        assert expected["sizes"].items() <= meta["sizes"].items()
+        assert expected.items() <= (meta | {"sizes": expected["sizes"]}).items()
 
 
 def test_format_1_is_still_read_with_the_same_fingerprint_and_order(tmp_path):

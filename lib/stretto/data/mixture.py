@@ -90,7 +90,6 @@ class Mixture(Rows):
     def _describe(self) -> str:
         lines = [f"a mixture of {len(self):,} rows of {self.seq_len:,} tokens an epoch"]
         for name, share, passes, part in zip(self.names, self.shares, self.passes, self.parts, strict=True):
-            lines.append(
-                f"{name}: {float(share):.1%} of the tokens, read {passes:,.2f} times an epoch; {part.summary()}"
-            )
+            use = f"{float(share):.1%} of the tokens, read {passes:,.2f} times an epoch"
+            lines.append(f"{name}: {use}; {part.summary()}")
         return "\n".join(lines)

@@ -53,7 +53,8 @@ class Origin:
             changes.append(_change("date", self.date, config.date))
         if changes:
             return StrettoError(
-                f"This run began on other data: {'; '.join(changes)}. To resume it, undo that change. {NEW_RUN}"
+                f"This run began on other data: {'; '.join(changes)}. "
+                f"To resume it, undo that change. {NEW_RUN}"
             )
         if self.rules == RULES:
             return StrettoError(

@@ -228,7 +228,7 @@ def _cells(file: IO[str], path: Path, delimiter: str, quoted: bool) -> Iterator[
     except csv.Error as error:
         raise StrettoError(
             f"{path}, line {line}: invalid CSV ({error}). Check data.delimiter, that each opening quote is "
-            "closed, and that quotes inside a cell are doubled. If all quotes are text, set data.quoted=false."
+            "closed, and that quotes inside a cell are doubled. If quotes are text, set data.quoted=false."
         ) from None
 
 
