@@ -146,12 +146,11 @@ def test_completions(tmp_path, gpt2):
     pairs = [("Two and two?", " Four "), ("Say: ", "yes"), ("Nothing", "")]
     path = jsonl(tmp_path / "a.jsonl", [{"prompt": prompt, "completion": answer} for prompt, answer in pairs])
     assert shown(rows_of(path, gpt2), gpt2) == [
-        "Nothing⟦<|endoftext|>⟧",
         "Say:⟦ yes<|endoftext|>⟧",  # one token spans the border
         "Two and two?⟦ Four <|endoftext|>⟧",
     ]
     with_bos = small_tokenizer()
-    assert shown(rows_of(path, with_bos), with_bos)[1] == "<s>Say: ⟦yes</s>⟧"
+    assert shown(rows_of(path, with_bos), with_bos)[0] == "<s>Say: ⟦yes</s>⟧"
 
 
 def test_an_answer_of_weight_zero_is_context_only(tmp_path):

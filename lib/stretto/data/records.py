@@ -1,18 +1,31 @@
-"""The three kinds of record, and how the fields of a file's row become one."""
+"""The kinds of record, and how the fields of a file's row become one."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from stretto.data.config import DataConfig
+from stretto.data.messages import Message, is_message, read_messages
+from stretto.data.tools import Tool, read_tools
+from stretto.data.values import MAX_RECORD, Struct, as_list, as_text, is_empty, normal, too_large, unquote
 from stretto.errors import StrettoError
 
-MAX_RECORD = 2**24  # characters
-MAX_MESSAGES = 1000  # the template is rendered up to each answer, which takes time by the square
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+__all__ = ["MAX_RECORD", "Chat", "Completion", "Fields", "Record", "Text", "Tokens", "normal", "too_large"]
 
-Message = dict[str, Any]
+IGNORED_LABEL = -100
+MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+OPTIONAL_FIELDS = ("tools", "functions", "system", "input", "history", "labels", "attention_mask", *MASKS)
+PATIENCE = 10_000  # rows at a file's start that may lack a record's fields before the file is refused
+REORDERED = (
+    "with a call's arguments in the order of their Arrow column (JSON strings keep each call's own order)"
+)
+SHADOWED = {
+    "alpaca": "read as plain text although they have Alpaca's fields (data.text_field='' reads those)",
+    "sharegpt": "read as plain text although they have 'conversations' (data.text_field='' reads those)",
+    "ids": "read as plain text although they have 'input_ids' (data.text_field='' reads those)",
+}
 
 
 @dataclass
@@ -20,48 +33,49 @@ class Text:
     """Plain text, in consecutive parts so that a huge file never has to be in memory at once."""
 
     parts: Iterable[str]
+    kind: str = "text"
+    note: str = ""  # for the summary
 
 
 @dataclass
 class Completion:
     prompt: str
     completion: str
+    kind: str = "prompt and completion"
 
 
 @dataclass
 class Chat:
     place: str  # a template may still refuse the conversation
     messages: list[Message]
-    tools: list[Any] | None = None
+    tools: list[Tool] | None = None
+    kind: str = "messages"
+    note: str = ""
 
 
-Record = Text | Completion | Chat
+@dataclass
+class Tokens:
+    place: str  # the ids have yet to be checked against the vocabulary
+    ids: np.ndarray
+    targets: np.ndarray  # of bool
+    kind: str = "input_ids"
 
 
-def too_large(place: str) -> StrettoError:
-    return StrettoError(
-        f"{place}: a record may hold at most {MAX_RECORD:,} characters. "
-        "Split it, or save it as a .txt file, which may have any size."
-    )
-
-
-def normal(name: str) -> str:
-    """The form in which names of fields are compared."""
-    return name.strip().casefold()
+Record = Text | Completion | Chat | Tokens
 
 
 class Fields:
     """Finds a record among named values, whatever their letter case and whatever else is there."""
 
     def __init__(self, config: DataConfig) -> None:
-        kinds = {
-            ("messages",): (normal(config.messages_field),),
-            ("prompt", "completion"): (normal(config.prompt_field), normal(config.completion_field)),
-            ("text",): (normal(config.text_field),),
-        }
-        # A field that the user named outranks one that merely has a default name.
-        self.kinds = sorted(kinds.items(), key=lambda kind: kind[0] == kind[1])
-        self.names = {name for names in kinds.values() for name in names} | {"tools"}
+        defaults, named = _kinds(DataConfig()), _kinds(config)
+        # A field that the user named outranks one that merely has a default name. The last of a kind's
+        # fields is the one that is trained on.
+        self.kinds = sorted(
+            ((kind, names) for kind, names in named.items() if all(names)),
+            key=lambda item: item[1] == defaults[item[0]],
+        )
+        self.names = {name for _, names in self.kinds for name in names} | set(OPTIONAL_FIELDS)
 
     def require(self, columns: Iterable[str], place: str, hint: str = "") -> None:
         """Refuses a table whose columns cannot hold a record."""
@@ -70,78 +84,188 @@ class Fields:
         if twice := [name for name in self.names if present.count(name) > 1]:
             raise StrettoError(f"{place}: there are two fields called {twice[0]!r}. Rename or remove one.")
         if not any(set(names) <= set(present) for _, names in self.kinds):
-            wanted = ", or ".join(" and ".join(map(repr, names)) for _, names in self.kinds)
-            raise StrettoError(
-                f"{place}: expected {wanted}, but found {str(columns)[:200]}. {hint}To use other names, set "
-                "data.text_field, data.prompt_field and data.completion_field, or data.messages_field."
-            )
+            raise self._not_found(columns, place, hint)
+
+    def _not_found(self, columns: list[str], place: str, hint: str = "") -> StrettoError:
+        wanted = ", or ".join(" and ".join(map(repr, names)) for _, names in self.kinds)
+        return StrettoError(
+            f"{place}: expected {wanted}, but found {str(columns)[:200]}. {hint}To use other names, set "
+            "data.text_field, data.prompt_field and data.completion_field, or data.messages_field."
+        )
 
     def records(self, rows: Iterable[tuple[str, Any]]) -> Iterator[Record]:
-        return (self._record(place, row) for place, row in rows)
+        """The records of one file.
 
-    def _record(self, place: str, row: Any) -> Record:
-        if not isinstance(row, dict):
-            raise StrettoError(f'{place}: expected an object such as {{"text": "..."}}, not {row!r:.60}.')
-        values = {normal(name): value for name, value in row.items()}
-        if len(values) < len(row):
-            self.require(row, place)
-        # CSV has no null, so in a table of several kinds a row leaves the other kinds' cells empty.
-        for kind, names in sorted(self.kinds, key=lambda kind: not any(map(values.get, kind[1]))):
-            found = [values.get(name) for name in names]
-            if None not in found:
-                return _build(kind, names, found, values.get("tools"), place)
-        self.require(row, place)
-        empty = next(name for _, names in self.kinds for name in names if values.get(name, "") is None)
-        raise StrettoError(f"{place}: the field {empty!r} is null. Fill it in or remove the record.")
+        A field that a row lacks is empty, as it would be in a table. But if the row has a field that none of
+        the file's complete rows has, then a name is wrong.
+        """
+        known: set[str] = set()
+        doubts: dict[str, StrettoError] = {}  # by the name of a field
+        for number, (place, row) in enumerate(rows):
+            if not isinstance(row, dict):
+                raise StrettoError(f'{place}: expected an object such as {{"text": "..."}}, not {row!r:.60}.')
+            values = {normal(name): value for name, value in row.items()}
+            if len(values) < len(row):
+                self.require(row, place)
+            filled = {name for name, value in values.items() if not is_empty(value)}
+            if any(all(map(values.__contains__, names)) for _, names in self.kinds):
+                known.update(values)
+            else:
+                for name in values if not known else filled - known - self.names:
+                    if name not in doubts:
+                        doubts[name] = self._not_found(list(row), place)
+                if doubts and not known and number >= PATIENCE:
+                    break
+            yield self._record(values, filled, place)
+        for name, error in doubts.items():
+            if not known or name not in known | self.names:
+                raise error
+
+    def _record(self, values: dict[str, Any], filled: set[str], place: str) -> Record:
+        # A table of several kinds leaves the other kinds' cells empty, and may write an empty list as text.
+        candidates = [(kind, names) for kind, names in self.kinds if names[-1] in filled]
+        if len(candidates) > 1:
+            candidates.sort(key=lambda item: not filled.issuperset(item[1]))
+        for kind, names in candidates:
+            record = BUILDERS[kind](values, names, place)
+            if isinstance(record, Chat) and not record.messages:
+                continue
+            if isinstance(record, Text) and names == ("text",):
+                record.note = next((SHADOWED[other] for other, _ in candidates if other in SHADOWED), "")
+            return record
+        return Text([], kind="")
 
 
-def _build(kind: tuple[str, ...], names: tuple[str, ...], found: list[Any], tools: Any, place: str) -> Record:
-    if kind == ("text",):
-        return Text([_string(found[0], names[0], place)])
-    if kind == ("messages",):
-        messages = [_message(message, place) for message in _list(found[0], names[0], place)]
-        if len(messages) > MAX_MESSAGES:
-            raise StrettoError(
-                f"{place}: a conversation may hold at most {MAX_MESSAGES:,} messages, and this one has "
-                f"{len(messages):,}. Split it."
-            )
-        if sum(len(message["content"]) for message in messages) > MAX_RECORD:
-            raise too_large(place)
-        return Chat(place, messages, _list(tools, "tools", place) if tools else None)
-    return Completion(_string(found[0], names[0], place), _string(found[1], names[1], place))
+def _kinds(config: DataConfig) -> dict[str, tuple[str, ...]]:
+    return {
+        "messages": (normal(config.messages_field),),
+        "completion": (normal(config.prompt_field), normal(config.completion_field)),
+        "text": (normal(config.text_field),),
+        "sharegpt": ("conversations",),
+        "alpaca": ("instruction", "output"),
+        "ids": ("input_ids",),
+    }
 
 
-def _string(value: Any, name: str, place: str) -> str:
-    if not isinstance(value, str):
-        raise StrettoError(f"{place}: the field {name!r} must be a string, not {value!r:.60}.")
-    if len(value) > MAX_RECORD:
-        raise too_large(place)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
+def _text(values: dict[str, Any], names: tuple[str, ...], place: str) -> Record:
+    return Text([as_text(values[names[0]], names[0], place)])
+
+
+def _conversation(values: dict[str, Any], names: tuple[str, ...], place: str) -> Record:
+    items = as_list(values[names[0]], names[0], place)
+    is_sharegpt = bool(items) and is_message(items[0]) and bool(items[0].get("from"))
+    return _chat("ShareGPT" if is_sharegpt else "messages", [], items, values, place)
+
+
+def _completion(values: dict[str, Any], names: tuple[str, ...], place: str) -> Record:
+    prompt, completion = (values.get(name) for name in names)
+    context = _message_list(prompt, place)
+    if context or isinstance(completion, list):
+        context = context or (prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}])
+        answers = _message_list(completion, place) or [{"role": "assistant", "content": completion}]
+        return _chat("prompt and completion messages", context, answers, values, place)
+    text = as_text(prompt, names[0], place)
+    if names[0] == "instruction" and "input" not in names:
+        text = _paragraphs(text, as_text(values.get("input"), "input", place))
+    if "system" not in names and isinstance(values.get("system"), str):
+        text = _paragraphs(as_text(values["system"], "system", place), text)
+    return Completion(text, as_text(completion, names[1], place))
+
+
+def _message_list(value: Any, place: str) -> list[Any]:
+    """The messages in a field that might as well hold text."""
+    if isinstance(value, str) and not value.startswith("["):
+        return []
+    items = unquote(value, place)
+    return items if isinstance(items, list) and items and is_message(unquote(items[0], place)) else []
+
+
+def _paragraphs(first: str, second: str) -> str:
+    return first if is_empty(second) else second if is_empty(first) else f"{first}\n\n{second}"
+
+
+def _alpaca(values: dict[str, Any], names: tuple[str, ...], place: str) -> Record:
+    question = _paragraphs(*(as_text(values.get(name), name, place) for name in ("instruction", "input")))
+    history = as_list(values.get("history"), "history", place)
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise StrettoError(
-            f"{place}: the field {name!r} holds {value[error.start]!r}, half of a surrogate pair. Remove it."
-        ) from None
-    return value
+            f"{place}: the field 'history' must be a list of [instruction, output] pairs, "
+            f"not {history!r:.60}."
+        )
+    items = [
+        {"role": role, "content": content}
+        for pair in [*history, [question, as_text(values["output"], "output", place)]]
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return _chat("Alpaca", [], items, values, place)
 
 
-def _list(value: Any, name: str, place: str) -> list[Any]:
-    try:
-        items = json.loads(value) if isinstance(value, str) else value  # a CSV cell holds a list as JSON
-    except (RecursionError, ValueError):
-        items = None
-    if not isinstance(items, list):
-        raise StrettoError(f"{place}: the field {name!r} must be a JSON list, not {value!r:.60}.")
-    return items
+def _chat(kind: str, context: list[Any], items: list[Any], values: dict[str, Any], place: str) -> Chat:
+    """Of the answers, only those among `items` are trained on."""
+    tools = []
+    if not is_empty(values.get("tools")):
+        tools = read_tools(values["tools"], place, bare=kind in ("ShareGPT", "Alpaca"))
+    if not tools and not is_empty(values.get("functions")):
+        tools = read_tools(values["functions"], place, bare=True)
+    messages = read_messages([*context, *items], tools, place)
+    if context:
+        for message in messages[: len(read_messages(context, tools, place))]:
+            if message["role"] == "assistant":
+                message["train"] = False
+    if messages and not is_empty(values.get("system")):
+        system = read_messages([{"role": "system", "content": values["system"]}], tools, place)
+        if messages[0]["role"] != "system":
+            messages = system + messages
+        elif system and system[0]["content"].strip() != messages[0]["content"].strip():
+            raise StrettoError(
+                f"{place}: the field 'system' and the conversation's system message differ. Remove one."
+            )
+    calls = (call for message in messages if "tool_calls" in message for call in message["tool_calls"])
+    reordered = any(isinstance(call["function"]["arguments"], Struct) for call in calls)
+    return Chat(place, messages, tools or None, kind, REORDERED if reordered else "")
 
 
-def _message(given: Any, place: str) -> Message:
-    # Parquet gives every message every key, and templates take a null key for a present one.
-    items = given.items() if isinstance(given, dict) else ()
-    message = {normal(key): value for key, value in items if value is not None}
-    if "role" not in message or not message.keys() & {"content", "tool_calls"}:
-        raise StrettoError(f"{place}: each message needs a 'role' and a 'content', unlike {given!r:.80}.")
-    role = normal(_string(message["role"], "role", place))
-    if role not in ROLES:
-        raise StrettoError(f"{place}: the role {role!r} is unknown. Use one of {', '.join(ROLES)}.")
-    return message | {"role": role, "content": _string(message.get("content", ""), "content", place)}
+def _tokens(values: dict[str, Any], names: tuple[str, ...], place: str) -> Record:
+    ids = _integers(values, "input_ids", place)
+    targets, kept = np.ones(len(ids), bool), np.ones(len(ids), bool)
+    for name in ("attention_mask", *MASKS, "labels"):
+        column = _integers(values, name, place)
+        if not len(column):
+            continue
+        if len(column) != len(ids):
+            raise StrettoError(
+                f"{place}: {name!r} has {len(column):,} values and 'input_ids' has {len(ids):,}. "
+                "Give one for each id."
+            )
+        if name == "labels":
+            targets &= column != IGNORED_LABEL
+            wrong = targets & kept & (column != ids)
+            rule = f"Each label must be the id in the same position (not shifted), or {IGNORED_LABEL}."
+        else:
+            (kept if name == "attention_mask" else targets)[column == 0] = False
+            wrong, rule = (column != 0) & (column != 1), "A mask holds 0 and 1."
+        if wrong.any():
+            at = int(wrong.argmax())
+            raise StrettoError(f"{place}: {name!r} has {column[at]} at position {at}. {rule}")
+    return Tokens(place, ids[kept], targets[kept])
+
+
+def _integers(values: dict[str, Any], name: str, place: str) -> np.ndarray:
+    items = as_list(values.get(name), name, place)
+    if len(items) > MAX_RECORD:
+        raise too_large(place)
+    if set(map(type, items)) <= ({int, float} if name in ("input_ids", "labels") else {int, float, bool}):
+        array = np.array(items)
+        if array.dtype != object and (np.abs(array) < 2**53).all() and (array == array // 1).all():
+            return array.astype(np.int64)
+    raise StrettoError(f"{place}: the field {name!r} must be a flat list of integers, not {items!r:.60}.")
+
+
+BUILDERS = {
+    "messages": _conversation,
+    "completion": _completion,
+    "text": _text,
+    "sharegpt": _conversation,
+    "alpaca": _alpaca,
+    "ids": _tokens,
+}

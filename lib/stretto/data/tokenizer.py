@@ -13,16 +13,27 @@ from typing import Any
 import numpy as np
 
 from stretto.data.chat import ChatTemplate
+from stretto.data.escapes import BREAK, reading_escapes
+from stretto.data.spans import Spans, Speller, Targets, byte_letters, overlapping
 from stretto.errors import StrettoError
 
 Ids = Sequence[int] | np.ndarray
+
+SPELL_FROM = 8  # texts in a batch; a single prompt is not worth a Speller's table
 
 
 class Tokenizer(ABC):
     vocab_size: int
     eos_id: int
     start_ids: Sequence[int] = ()  # what goes before a document: the BOS token, if the tokenizer adds one
+    start_text: str = ""  # how the start ids are spelled
+    end_text: str
     template: ChatTemplate | None = None
+
+    @property
+    def closing_id(self) -> int | None:
+        """A further target for the end of each document: the token at which an adapter's base model stops."""
+        return None
 
     @property
     @abstractmethod
@@ -37,13 +48,27 @@ class Tokenizer(ABC):
     def encode_located(self, texts: list[str]) -> list[tuple[Ids, np.ndarray]]:
         """The same, each with [tokens, 2]: the characters that a token starts at and stops before."""
 
+    def encode_marked(self, marked: list[tuple[str, Spans, bool]]) -> list[Targets]:
+        """The ids of each text, and which of them hold a character of its spans.
+
+        The flag marks a chat template's text, in which control tokens may be escaped.
+        """
+        located = self.encode_located([text for text, _, _ in marked])
+        return [
+            (np.asarray(ids, np.uint32), overlapping(places, spans))
+            for (ids, places), (_, spans, _) in zip(located, marked, strict=True)
+        ]
+
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens."""
 
     @abstractmethod
-    def stream(self) -> Callable[[int], str]:
-        """A function that takes one id after another and returns the text that each one completes."""
+    def stream(self, special: bool = False) -> Callable[[int], str]:
+        """A function that takes one id after another and returns the text that each one completes.
+
+        Special tokens have text only with `special`.
+        """
 
     @abstractmethod
     def save(self, folder: str | Path) -> None:
@@ -69,13 +94,15 @@ class Tokenizer(ABC):
             return [*self.start_ids, *self.encode(text)] or [self.eos_id]
         if self.template is None:
             raise StrettoError("This tokenizer has no chat template. Give the prompt as plain text.")
-        return self.encode(self.template.prompt([{"role": "user", "content": text}]))
+        prompt = self.template.prompt([{"role": "user", "content": text}])
+        [(ids, _)] = self.encode_marked([(prompt, [], True)])
+        return ids.tolist()
 
 
 class ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of UTF-8 text, and 256 is the end token."""
 
-    END = "<|endoftext|>"
+    END = end_text = "<|endoftext|>"
     vocab_size = 257
     eos_id = 256
     fingerprint = "bytes"
@@ -100,9 +127,9 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return bytes(token for token in ids if token < 256).decode(errors="replace")
 
-    def stream(self) -> Callable[[int], str]:
+    def stream(self, special: bool = False) -> Callable[[int], str]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        return lambda token: decoder.decode(bytes([token])) if token < 256 else ""
+        return lambda token: decoder.decode(bytes([token])) if token < 256 else self.END * special
 
     def save(self, folder: str | Path) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -116,9 +143,8 @@ class ByteTokenizer(Tokenizer):
         )
 
     def _files(self) -> dict[str, str]:
-        """Byte-level BPE without merges, which spells unprintable bytes as the characters from 256 on."""
-        hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
-        vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
+        """Byte-level BPE without merges."""
+        vocab = {letter: byte for byte, letter in enumerate(byte_letters())}
         spelling = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
         model = {
@@ -145,34 +171,65 @@ class HubTokenizer(Tokenizer):
         self.eos_id = wrapped.eos_token_id
         probe = self.backend.encode("a")
         self.start_ids = probe.ids[: probe.special_tokens_mask.index(0)]
+        self.start_text = "".join(map(self.backend.id_to_token, self.start_ids))
+        self.end_text = str(wrapped.eos_token)
         self.template = ChatTemplate(wrapped) if wrapped.chat_template else None
+
+    @property
+    def closing_id(self) -> int | None:
+        return self.wrapped.init_kwargs.get("closing_token_id")
 
     @cached_property
     def fingerprint(self) -> str:
         wrapped = self.wrapped
         state = [self.backend.to_str(), self.backend.encode_special_tokens, wrapped.special_tokens_map]
-        return hashlib.sha256(
-            json.dumps([*state, wrapped.chat_template], sort_keys=True).encode()
-        ).hexdigest()
+        state += [wrapped.chat_template] + ([] if self.closing_id is None else [self.closing_id])
+        return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
 
     def encode_batch(self, texts: list[str]) -> list[Ids]:
         return [encoded.ids for encoded in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_located(self, texts: list[str]) -> list[tuple[Ids, np.ndarray]]:
-        batch = self.backend.encode_batch(texts, add_special_tokens=False)
-        return [
-            (encoded.ids, np.fromiter(chain.from_iterable(encoded.offsets), np.int64).reshape(-1, 2))
-            for encoded in batch
-        ]
+        return _located(self.backend, texts)
+
+    def encode_marked(self, marked: list[tuple[str, Spans, bool]]) -> list[Targets]:
+        escaped = [at for at, (text, _, is_chat) in enumerate(marked) if is_chat and BREAK in text]
+        plain = sorted(set(range(len(marked))) - set(escaped))
+        found: dict[int, Targets] = {}
+        if len(plain) >= SPELL_FROM and self._speller.works:
+            spelled = self._speller.encode([marked[at][0] for at in plain], [marked[at][1] for at in plain])
+            found = {at: targets for at, targets in zip(plain, spelled, strict=True) if targets}
+        for indices in (escaped, [at for at in plain if at not in found]):
+            if indices:
+                backend = self._escape_reader if indices is escaped else self.backend
+                located = _located(backend, [marked[at][0] for at in indices])
+                for at, (ids, places) in zip(indices, located, strict=True):
+                    found[at] = np.asarray(ids, np.uint32), overlapping(places, marked[at][1])
+        return [found[at] for at in range(len(marked))]
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self.backend)
+
+    @cached_property
+    def _escape_reader(self) -> Any:
+        return reading_escapes(self.backend, self.template.control_tokens if self.template else ())
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=True)
 
-    def stream(self) -> Callable[[int], str]:
+    def stream(self, special: bool = False) -> Callable[[int], str]:
         from tokenizers.decoders import DecodeStream
 
-        stream = DecodeStream(skip_special_tokens=True)
+        stream = DecodeStream(skip_special_tokens=not special)
         return lambda token: stream.step(self.backend, token) or ""
 
     def save(self, folder: str | Path) -> None:
         self.wrapped.save_pretrained(folder)
+
+
+def _located(backend: Any, texts: list[str]) -> list[tuple[Ids, np.ndarray]]:
+    return [
+        (encoded.ids, np.fromiter(chain.from_iterable(encoded.offsets), np.int64).reshape(-1, 2))
+        for encoded in backend.encode_batch(texts, add_special_tokens=False)
+    ]

@@ -1,0 +1,89 @@
+"""Reads single values of a record, however a server or a table format spelled them."""
+
+import ast
+import json
+from typing import Any
+
+from stretto.data import strict_json
+from stretto.errors import StrettoError
+
+MAX_RECORD = 2**24  # characters
+FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+class Struct(dict[str, Any]):
+    """An object from an Arrow column, which has a null for each key that only other rows have."""
+
+
+def too_large(place: str) -> StrettoError:
+    return StrettoError(
+        f"{place}: a record may hold at most {MAX_RECORD:,} characters. "
+        "Split it, or save it as a .txt file, which may have any size."
+    )
+
+
+def normal(name: str) -> str:
+    """The form in which names of fields are compared."""
+    return name.strip().casefold()
+
+
+def is_empty(value: Any) -> bool:
+    """Whether this is one of the ways to write nothing: null, NaN, blank text, [] or {}."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    if isinstance(value, list | dict):
+        return not value
+    return value is None or value != value
+
+
+def as_text(value: Any, name: str, place: str) -> str:
+    if not isinstance(value, str):
+        if is_empty(value):
+            return ""
+        raise StrettoError(f"{place}: the field {name!r} must be a string, not {value!r:.60}.")
+    if len(value) > MAX_RECORD:
+        raise too_large(place)
+    try:
+        if not value.isascii():
+            value.encode()
+    except UnicodeEncodeError as error:
+        raise StrettoError(
+            f"{place}: the field {name!r} holds {value[error.start]!r}, half of a surrogate pair. Remove it."
+        ) from None
+    return value
+
+
+def as_flag(value: Any, name: str, place: str) -> bool:
+    flag = FLAGS.get(normal(str(value)).removesuffix(".0"))
+    if flag is None:
+        raise StrettoError(
+            f"{place}: a message has {name!r}: {value!r:.30}, but an answer is either trained on or not. "
+            "Use 1 or 0, or true or false."
+        )
+    return flag
+
+
+def as_list(value: Any, name: str, place: str) -> list[Any]:
+    items = unquote(value, place)
+    if isinstance(items, list):
+        return items
+    if is_empty(items):
+        return []
+    raise StrettoError(f"{place}: the field {name!r} must be a JSON list, not {value!r:.60}.")
+
+
+def unquote(value: Any, place: str) -> Any:
+    """What a string holds as JSON, or as the Python literal that pandas writes to CSV; else the value."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return unquote(strict_json.loads(value), place)
+    except strict_json.RepeatedKey as error:
+        raise StrettoError(f"{place}: {error}") from None
+    except (RecursionError, ValueError):
+        if not value.startswith(("[", "{")):
+            return value
+    try:
+        return json.loads(json.dumps(ast.literal_eval(value)))
+    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+        return value
