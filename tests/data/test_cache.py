@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from stretto.data import DataConfig, Loader, Rows, corpus, preparation
+from stretto.data import DataConfig, Loader, Rows, checksums, corpus, preparation
 from stretto.data.cache import file_digest, root
 from stretto.errors import StrettoError
 from tests.data.helpers import END, jsonl, rows_of, small_tokenizer, texts
@@ -176,3 +176,61 @@ def test_format_1_is_still_read_with_the_same_fingerprint_and_order(tmp_path):
     assert rows.fingerprint == "df7ea074cd76b9ecdcf184ab39d02559"
     [step] = next(Loader(rows, 9, 9, seed=1).steps(0)).batches
     assert bytes(step.ids[:, 0].tolist()) == b"xadxdaxda"
+
+
+@pytest.mark.parametrize("name", ["tokens", "documents", "rows-8/pieces", "rows-8/rows"])
+@pytest.mark.parametrize("suffix", [".bin", ".crc"])
+def test_one_wrong_bit_in_a_small_entry_is_noticed_on_opening(tmp_path, name, suffix):
+    path = jsonl(tmp_path / "a.jsonl", RECORDS * 300)
+    file = rows_of(path, seq_len=8).folder.parent / f"{name}{suffix}"
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(StrettoError, match=f"{file.parent} is unusable: {file.stem}.bin does not match"):
+        rows_of(path, seq_len=8)
+    shutil.rmtree(file.parent)
+    assert rows_of(path, seq_len=8).targets == 2100
+
+
+def test_a_wrong_number_in_the_description_is_noticed(tmp_path):
+    path = jsonl(tmp_path / "a.jsonl", RECORDS)
+    meta = rows_of(path).folder / "meta.json"
+    meta.write_text(meta.read_text().replace('"targets": 7', '"targets": 9'))
+    with pytest.raises(StrettoError, match=r"meta\.json does not match its checksum"):
+        rows_of(path)
+
+
+def test_a_large_entry_is_sampled_on_opening_and_checked_as_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "CHECKED_WHOLE", 0)
+    monkeypatch.setattr(checksums, "SAMPLES", 2)
+    path = tmp_path / "a.txt"
+    path.write_text("a" * 10_000)
+    tokens = rows_of(path, seq_len=101).folder.parent / "tokens.bin"
+    with tokens.open("r+b") as file:
+        file.seek(4 * 5000)
+        file.write(b"b")
+    rows = rows_of(path, seq_len=101)
+    assert rows.batch([0, 99], 2).labels.ge(0).sum() == 200
+    with pytest.raises(StrettoError, match=r"tokens\.bin does not match its checksum from byte 16,384"):
+        list(Loader(rows, 10, 10, seed=0).from_row(0, len(rows)))
+    tokens.write_bytes(bytes(tokens.stat().st_size))
+    with pytest.raises(StrettoError, match="is unusable"):
+        rows_of(path, seq_len=101)
+
+
+@pytest.mark.parametrize("remember_from", [0, 2**26])
+@pytest.mark.parametrize("edited", ['{"text": "two"}\n', '{"text": "cut sh'])
+def test_a_file_edited_while_it_is_tokenised_is_noticed(tmp_path, monkeypatch, remember_from, edited):
+    monkeypatch.setattr("stretto.data.cache.REMEMBER_FROM", remember_from)
+    path = jsonl(tmp_path / "a.jsonl", [{"text": "one"}])
+    write, before = corpus.write_documents, path.stat().st_ctime_ns
+
+    def edit_and_write(*arguments, **options):
+        while path.stat().st_ctime_ns == before:  # the file system's clock is coarse
+            path.write_text(edited)
+        return write(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(StrettoError, match=r"a\.jsonl changed while"):
+        patch.setattr(corpus, "write_documents", edit_and_write)
+        rows_of(path)
+    assert texts(jsonl(path, [{"text": "one"}])) == ["one"]

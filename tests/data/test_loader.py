@@ -71,3 +71,15 @@ def test_empty_batches_are_refused(tmp_path):
         Loader(rows, 0, 1, 0)
     with pytest.raises(StrettoError, match="micro_batch=0"):
         take(Loader(rows, 1, 0, 0), 1)
+
+
+def test_the_batch_may_change_at_any_row_and_a_short_last_step_keeps_its_shapes(tmp_path):
+    rows = numbered(tmp_path, 7)
+    whole = names(batch for step in take(Loader(rows, 1, 1, seed=3), 23) for batch in step.batches)
+    stretches = [(5, 0, 10), (3, 10, 13), (8, 13, 23), (4, 23, 23)]
+    steps = [step for size, *span in stretches for step in Loader(rows, size, 2, 3).from_row(*span)]
+    assert names(batch for step in steps for batch in step.batches) == whole
+    shares = [list(Loader(rows, 12, 2, 3, replica, 3).from_row(9, 23))[-1] for replica in range(3)]
+    assert [names(share.batches) for share in shares] == [[whole[21]], [whole[22]], []]
+    assert all([batch.ids.shape for batch in share.batches] == [(2, 8)] * 2 for share in shares)
+    assert shares[2].targets == sum((batch.labels >= 0).sum() for share in shares for batch in share.batches)

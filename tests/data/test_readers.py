@@ -1,7 +1,9 @@
 import bz2
+import csv
 import gzip
 import json
 import lzma
+import random
 
 import pyarrow
 import pyarrow.parquet
@@ -179,3 +181,61 @@ def test_json_beyond_pythons_limits_is_refused_with_its_place(tmp_path, value):
 def test_kinds_can_be_mixed_in_a_table(tmp_path):
     (tmp_path / "a.csv").write_text("messages,prompt,completion,text\n,a,b,\n,,,plain\n")
     assert texts(tmp_path / "a.csv") == ["ab", "plain"]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["one", '"Stop," she said', "three"],
+        ['"never closed', "two", "three"],
+        ['"opens', "two", 'closes"', 'a 5" nail'],
+        ['"Whole"', 'say "hi"'],
+        ['"a" and "b"'],
+    ],
+)
+@pytest.mark.parametrize("row", ["{}\n", "{}\tid\n", "id\t{}\r\n"])
+def test_quotes_typed_in_a_tsv_file_are_text(tmp_path, cells, row):
+    (tmp_path / "a.tsv").write_text("".join(row.format(cell) for cell in ["text", *cells]), newline="")
+    assert texts(tmp_path / "a.tsv") == cells
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC])
+def test_tsv_files_that_a_program_quoted(tmp_path, quoting):
+    rng = random.Random(quoting)
+    for _ in range(25):
+        cells = ["".join(rng.sample('x"""\t\n, ', rng.randint(0, 3))) + "y" for _ in range(3)]
+        with (tmp_path / "a.tsv").open("w", newline="") as file:
+            csv.writer(file, delimiter="\t", quoting=quoting).writerows(enumerate(["text", *cells]))
+        found = readers.read(tmp_path / "a.tsv", DataConfig(), int)
+        assert ["".join(record.parts) for record in found] == cells
+
+
+@pytest.mark.parametrize(
+    ("typed", "quoted"),
+    [
+        (["one", '"two', "three", 'four"'], ["one", "two\t1\nthree\t1\nfour"]),
+        (["one", '"two"'], ["one", "two"]),
+    ],
+)
+def test_a_tsv_file_that_reads_both_ways_is_refused_until_the_way_is_named(tmp_path, typed, quoted):
+    path = tmp_path / "a.tsv"
+    path.write_text("".join(f"{cell}\t1\n" for cell in ["text", *typed]))
+    with pytest.raises(StrettoError, match=r"a\.tsv, line 3: a cell opens with a quote.*data\.quoted=false"):
+        texts(path)
+    assert texts(path, quoted=False) == typed
+    assert texts(path, quoted=True) == quoted
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        '{"text": "a", "text": "b"}',
+        '{"messages": [{"role": "user", "content": "a", "content": "b"}]}',
+        '{"text": "a", "more": [[{"k": 1, "\\u006b": 1}]]}',
+    ],
+)
+@pytest.mark.parametrize("file", ['{{"text": "a"}}\n\n{}\n', '\n[{{"text": "a"}} ,\n {}, {{"text": "a"}}]'])
+def test_a_repeated_json_key_is_refused_at_any_depth(tmp_path, file, record):
+    (tmp_path / "a.json").write_text(file.format(record))
+    with pytest.raises(StrettoError, match=r"a\.json, line 3: the key '\w+' appears twice"):
+        texts(tmp_path / "a.json")

@@ -102,3 +102,32 @@ def test_a_hub_data_set_by_name(tmp_path, monkeypatch):
     assert prepare(DataConfig(valid="owner/name", valid_split="test"), BYTES, "valid").targets == len("three")
     with pytest.raises(StrettoError, match=r"(?s)not a local path.*data.valid_split"):
         prepare(DataConfig(valid="owner/name"), BYTES, "valid")
+
+
+@pytest.mark.parametrize("pattern", [".", "**/*.txt", "**", "*"])
+def test_links_add_nothing_and_change_no_order(corpus, monkeypatch, pattern):
+    monkeypatch.chdir(corpus)
+    (corpus / "a-sibling").symlink_to("sub")
+    (corpus / "sub/parent").symlink_to("..")
+    (corpus / "sub/itself").symlink_to(".")
+    (corpus / "sub/beyond").symlink_to("../..")
+    (corpus.parent / "outside.txt").write_text("not of the corpus")
+    (corpus / "0.txt").symlink_to("b.txt")
+    (corpus / "hard.txt").hardlink_to(corpus / "a.txt")
+    assert texts(pattern) == ["a.txt", "b.txt", "sub/c.txt"]
+
+
+def test_a_link_to_other_data_is_followed_and_a_copy_is_read_again(corpus, tmp_path):
+    (tmp_path / "shards").mkdir()
+    (tmp_path / "shards/x.txt").write_text("a.txt")
+    (tmp_path / "shards/back").symlink_to(corpus)
+    (corpus / "z").symlink_to(tmp_path / "shards")
+    assert texts(corpus) == ["a.txt", "b.txt", "sub/c.txt", "a.txt"]
+
+
+def test_overlapping_entries_read_a_file_once_and_a_repeated_entry_twice(corpus, monkeypatch):
+    monkeypatch.chdir(corpus)
+    assert texts(["b.*", "*.txt", "sub/../a.txt"]) == ["b.txt", "a.txt"]
+    assert "1 further paths to a file left out (first: b.txt)" in rows_of(["b.*", "*.txt"]).summary()
+    assert texts(["a.txt", "b.txt", "a.txt"]) == ["a.txt", "b.txt", "a.txt"]
+    assert "repeats is read each time" in rows_of(["a.txt", "a.txt"]).summary()
