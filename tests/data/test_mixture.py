@@ -33,14 +33,14 @@ def test_every_stretch_of_a_run_has_the_shares_of_tokens(sources):
 
 def test_each_source_goes_through_shuffles_of_its_own(sources):
     rows = rows_of(sources, weights=[1, 1, 1], seq_len=16)
-    order = rows.order(0)(0, 1500).tolist()
+    order = rows.order(0)(0, 2000).tolist()
     assert len(rows) == 200 + 40 + 3
     for own in (range(200), range(200, 240), range(240, 243)):
         drawn = [index for index in order if index in own]
         passes = [drawn[at : at + len(own)] for at in range(0, len(drawn) - len(own), len(own))]
         assert all(sorted(one) == list(own) for one in passes)
         assert len(set(map(tuple, passes))) > 1
-    assert order != rows.order(1)(0, 1500).tolist()
+    assert order != rows.order(1)(0, 2000).tolist()
 
 
 @pytest.mark.parametrize("seed", range(4))

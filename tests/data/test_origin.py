@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -112,7 +113,9 @@ def test_a_run_survives_a_later_change_of_rules(tmp_path, cache, monkeypatch):
     write = corpus.write_documents
     for module in ("corpus", "origin", "preparation"):
         monkeypatch.setattr(f"stretto.data.{module}.RULES", corpus.RULES + (module == "corpus"))
-    monkeypatch.setattr(corpus, "write_documents", lambda all, *a, **k: write(list(all)[1:], *a, **k))
+    monkeypatch.setattr(
+        corpus, "write_documents", lambda records, *a, **k: write(islice(records, 1, None), *a, **k)
+    )
     assert prepare(DataConfig(**keys), BYTES).fingerprint != first.fingerprint
     assert resume(resume(first.origin, **keys).origin, **keys).fingerprint == first.fingerprint
     shutil.rmtree(cache)

@@ -66,7 +66,7 @@ class Corpus:
             if holdout:
                 records = self._side(holdout.select(records, held_out=self.split == "valid"))
             meta = write_documents(records, self.tokenizer, folder, today=today)
-        return meta | row_length.measure(folder) | {"date": today.isoformat() if meta.get("dated") else None}
+        return meta | row_length.measure(folder) | {"date": today.isoformat() if meta["dated"] else None}
 
     def _side(self, records: Iterator[Record]) -> Iterator[Record]:
         if (first := next(records, None)) is None:

@@ -9,11 +9,12 @@ import itertools
 import re
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stretto.data.records import Chat, Completion, Record, Text
+from stretto.data.messages import is_blank
+from stretto.data.records import Chat, Completion, Record, Text, Tokens
 from stretto.errors import StrettoError
 
 LONG = 2**16  # characters; a longer text is too coarse to hold out whole, and is divided into sections
@@ -54,15 +55,15 @@ class Holdout:
         for record in records:
             for side, units in itertools.groupby(_units(record, self.long), self._is_held_out):
                 if side == held_out:
-                    yield _joined(units) if isinstance(record, Text) else record
+                    yield replace(record, parts=_parts(units)) if isinstance(record, Text) else record
 
     def _is_held_out(self, unit: Record) -> bool:
         value = _hash(unit)
         return value is not None and value < self.threshold
 
 
-def _joined(sections: Iterable[Record]) -> Text:
-    return Text(part for section in sections if isinstance(section, Text) for part in section.parts)
+def _parts(sections: Iterable[Record]) -> Iterator[str]:
+    return (part for section in sections if isinstance(section, Text) for part in section.parts)
 
 
 def _units(record: Record, long: int) -> Iterator[Record]:
@@ -95,15 +96,19 @@ def _sections(parts: Iterable[str], size: int) -> Iterator[str]:
 
 def _hash(unit: Record) -> int | None:
     """A hash of the words alone, or None if there is nothing to learn."""
-    if isinstance(unit, Text):
-        content = "".join(unit.parts)
-    elif isinstance(unit, Completion):
-        content = unit.prompt + unit.completion if unit.completion else ""
-    elif isinstance(unit, Chat):
-        answered = any(message["role"] == "assistant" for message in unit.messages[1:])
-        content = " ".join(message["content"] for message in unit.messages) if answered else ""
+    if isinstance(unit, Tokens):
+        content = unit.ids.astype("<i8").tobytes() if unit.targets[1:].any() else b""
     else:
-        content = ""
-    if not (words := "".join(content.split())):
-        return None
-    return int.from_bytes(hashlib.sha256(words.encode()).digest()[:8])
+        content = "".join(_words(unit).split()).encode()
+    return int.from_bytes(hashlib.sha256(content).digest()[:8]) if content else None
+
+
+def _words(unit: Text | Completion | Chat) -> str:
+    if isinstance(unit, Text):
+        return "".join(unit.parts)
+    if isinstance(unit, Completion):
+        return unit.prompt + unit.completion if unit.completion.strip() else ""
+    answers = (message for message in unit.messages[1:] if message["role"] == "assistant")
+    if not any(answer.get("train", True) and not is_blank(answer) for answer in answers):
+        return ""
+    return "".join(message["content"] for message in unit.messages)
