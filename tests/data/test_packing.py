@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from stretto.data import documents, packing
+from stretto.data import documents, packing, passages
 from stretto.errors import StrettoError
 from tests.data.helpers import END, jsonl, pieces, rows_of, small_tokenizer, targets, wrap
 
@@ -18,7 +18,7 @@ def test_two_packed_documents(tmp_path):
     assert batch.ids.tolist() == [[1, 2, END, 4, 5, 6, 7, END, 0, 0]]
     assert batch.labels.tolist() == [[-100, 2, END, -100, 5, 6, 7, END, -100, -100]]
     assert batch.offsets.tolist() == [0, 3, 8, 10]
-    assert rows.summary() == "2 records in 1 rows of 10 tokens, 6 targets, 20.0% filler"
+    assert rows.summary() == "2 records in 1 rows of 10 tokens, 6 targets, 20.0% filler, read as text"
 
 
 @pytest.mark.parametrize("seq_len", [2, 3, 7, 16, 64])
@@ -29,7 +29,7 @@ def test_each_target_appears_once_after_its_own_predecessor(tmp_path, monkeypatc
     records, expected = [], Counter()
     for _ in range(60):
         text = "".join(rng.choices("abcdefghijklmnopqrstuvwxyzé", k=rng.randint(1, 40)))
-        cut = rng.choice([0, rng.randint(1, len(text))])
+        cut = rng.choice([0, rng.randrange(len(text))])
         records.append({"prompt": text[:cut], "completion": text[cut:]} if cut else {"text": text})
         first = max(len(text[:cut].encode()), 1)
         expected.update(itertools.pairwise([*text.encode(), END][first - 1 :]))
@@ -74,7 +74,7 @@ def sentencepiece_style(text):
 
 
 def test_a_text_tokenised_in_parts_has_the_ids_of_the_whole(tmp_path, monkeypatch, gpt2, smollm):
-    monkeypatch.setattr(documents, "PART", 400)
+    monkeypatch.setattr(passages, "PART", 400)
     text = topics["formatstrings"].strip() + " 語" * 300
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     for tokenizer in (gpt2, smollm, small_tokenizer(), sentencepiece_style(text)):
@@ -83,7 +83,7 @@ def test_a_text_tokenised_in_parts_has_the_ids_of_the_whole(tmp_path, monkeypatc
 
 
 def test_a_text_without_spaces_loses_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "PART", 10)
+    monkeypatch.setattr(passages, "PART", 10)
     text = "語" * 35 + "\n" + "x" * 9 + " " * 25 + "y"
     (tmp_path / "a.txt").write_text(text, encoding="utf-8")
     assert targets(rows_of(tmp_path / "a.txt")) == [*text.encode()[1:], END]

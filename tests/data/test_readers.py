@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from stretto.data import DataConfig, readers, records
+from stretto.data import DataConfig, messages, readers, values
 from stretto.errors import StrettoError
 from tests.data.helpers import jsonl, rows_of, texts
 
@@ -113,14 +113,13 @@ def test_a_named_field_outranks_default_ones(tmp_path):
         ("a.json", b'{"data": [{"text": "a"}]}', r", line 1: expected .* found \['data'\]"),
         ("a.jsonl", b"", " is empty"),
         ("a.jsonl", b'\n{"text": "a"}\n\n{"text": "b', ", line 4, column 10: invalid JSON"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": null}', ", line 2: the field 'text' is null"),
         ("a.jsonl", b'{"text": 7}', ", line 1: the field 'text' must be a string, not 7"),
         ("a.jsonl", b'{"text": "\\ud83d"}', ", line 1: .* surrogate"),
         ("a.jsonl", b'{"text": "a", "Text": "b"}', ", line 1: there are two fields called 'text'"),
         ("a.jsonl", b'{"prompt": "a"}', ", line 1: expected .*data.completion_field"),
         ("a.jsonl", b'{"messages": "hello"}', ", line 1: the field 'messages' must be a JSON list"),
-        ("a.jsonl", b'{"messages": [{"from": "gpt", "value": "a"}]}', ", line 1: each message needs"),
-        ("a.jsonl", b'{"messages": [{"role": "gpt", "content": "a"}]}', ", line 1: the role 'gpt'"),
+        ("a.jsonl", b'{"messages": [{"speaker": "b", "said": "a"}]}', ", line 1: each message needs"),
+        ("a.jsonl", b'{"messages": [{"role": "robot", "content": "a"}]}', ", line 1: the role 'robot'"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', ", line 1 .* no chat template"),
         ("a.csv", b"text\n", " is empty"),
         ("a.csv", b"My title\ntext\na\n", ", line 1: .* first row must name the columns"),
@@ -143,8 +142,8 @@ def test_a_broken_file_is_refused_with_its_name_and_the_place(tmp_path, cache, n
 def test_the_limit_on_a_record(tmp_path, monkeypatch):
     (tmp_path / "long.csv").write_text("text\n" + "a" * 200_000)  # above the csv module's own limit
     assert rows_of(tmp_path / "long.csv").targets == 200_000
-    monkeypatch.setattr(readers, "MAX_RECORD", 50)
-    monkeypatch.setattr(records, "MAX_RECORD", 50)
+    for module in (readers, values, messages):
+        monkeypatch.setattr(module, "MAX_RECORD", 50)
     jsonl(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "a" * 51}])
     (tmp_path / "b.json").write_text(json.dumps([{"text": "a" * 51}]))
     (tmp_path / "c.json").write_text(json.dumps([{"messages": [{"role": "user", "content": "a" * 30}] * 2}]))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stretto.data.messages import is_blank
+from stretto.data.chat import is_trained
 from stretto.data.records import Chat, Completion, Record, Text, Tokens
 from stretto.errors import StrettoError
 
@@ -108,7 +108,6 @@ def _words(unit: Text | Completion | Chat) -> str:
         return "".join(unit.parts)
     if isinstance(unit, Completion):
         return unit.prompt + unit.completion if unit.completion.strip() else ""
-    answers = (message for message in unit.messages[1:] if message["role"] == "assistant")
-    if not any(answer.get("train", True) and not is_blank(answer) for answer in answers):
+    if not any(is_trained(message, index) for index, message in enumerate(unit.messages)):
         return ""
     return "".join(message["content"] for message in unit.messages)

@@ -235,12 +235,13 @@ def _cells(file: IO[str], path: Path, delimiter: str, quoted: bool) -> Iterator[
 def _parquet(file: IO[bytes], path: Path, fields: Fields) -> Table:
     import pyarrow.parquet
 
+    from stretto.data.arrow import arrow_rows
+
     try:
         table = pyarrow.parquet.ParquetFile(file)
         fields.require(table.schema_arrow.names, str(path))
         columns = [name for name in table.schema_arrow.names if normal(name) in fields.names]
-        batches = table.iter_batches(256, columns=columns)
-        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        rows = arrow_rows(lambda: table.iter_batches(256, columns=columns))
         yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise OSError(str(error).rstrip(".")) from None

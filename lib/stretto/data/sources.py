@@ -156,6 +156,8 @@ def is_hub_name(name: str) -> bool:
 def hub_source(name: str, config: DataConfig, split: str) -> Source:
     import datasets
 
+    from stretto.data.arrow import arrow_rows
+
     try:
         table = datasets.load_dataset(name, config.subset, split=getattr(config, f"{split}_split"))
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
@@ -176,7 +178,7 @@ def hub_source(name: str, config: DataConfig, split: str) -> Source:
                 raise cache.changed_while_read(file)
 
     def rows(advance: Advance) -> readers.Table:
-        for number, row in enumerate(table, 1):
+        for number, row in enumerate(arrow_rows(lambda: table.with_format("arrow").iter(256)), 1):
             yield f"{name}, row {number}", row
             advance(size // len(table))
 
