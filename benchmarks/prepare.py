@@ -4,6 +4,7 @@
 
 The baseline is the tokenizer's fastest batch call, on text that is already in memory and cut into records.
 Preparation also hashes, reads, checks, writes and packs. Each row of the table comes from a fresh process.
+A record of 2,000 characters is four messages as a "chat", and twenty as "turns".
 """
 
 import argparse
@@ -30,15 +31,17 @@ def texts(megabytes):
     return itertools.islice(itertools.cycle(records), max(1, int(megabytes * MB / RECORD)))
 
 
-def conversation(text):
-    turns = zip(itertools.cycle(["user", "assistant"]), range(0, RECORD, RECORD // 4))
-    return [{"role": role, "content": text[start : start + RECORD // 4]} for role, start in turns]
+def conversation(text, messages=4):
+    size = RECORD // messages
+    turns = zip(itertools.cycle(["user", "assistant"]), range(0, RECORD, size))
+    return [{"role": role, "content": text[start : start + size]} for role, start in turns]
 
 
 KINDS = {
     "txt": ("data.txt", lambda text: text),
     "jsonl": ("data.jsonl", lambda text: json.dumps({"text": text}) + "\n"),
     "chat": ("data.jsonl", lambda text: json.dumps({"messages": conversation(text)}) + "\n"),
+    "turns": ("data.jsonl", lambda text: json.dumps({"messages": conversation(text, 20)}) + "\n"),
 }
 
 
@@ -51,12 +54,12 @@ def tokenizer_rate(backend, megabytes):
     return megabytes / (time.perf_counter() - start)
 
 
-def measure(name, kind, megabytes):
+def measure(name, template, kind, megabytes):
     """(preparation's MB/s, the tokenizer's MB/s, peak resident MB)"""
     # Imported here because a new process starts with its parent's peak memory as its own.
     from stretto.data import DataConfig, load_tokenizer, prepare
 
-    tokenizer = load_tokenizer(name)
+    tokenizer = load_tokenizer(name, template)
     file_name, line = KINDS[kind]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, file_name)
@@ -74,6 +77,7 @@ def measure(name, kind, megabytes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--template", help="as data.chat_template")
     parser.add_argument("--sizes", type=float, nargs="+", default=[10, 50], help="MB of text")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=["txt", "jsonl"])
     args = parser.parse_args()
@@ -82,7 +86,7 @@ def main():
     print("|---|--:|--:|--:|--:|--:|")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for kind, size in itertools.product(args.kinds, args.sizes):
-            rate, alone, peak = pool.submit(measure, args.tokenizer, kind, size).result()
+            rate, alone, peak = pool.submit(measure, args.tokenizer, args.template, kind, size).result()
             print(
                 f"| {kind} | {size:g} | {rate:.2f} | {alone:.2f} | {rate / alone:.0%} | {peak:.0f} |",
                 flush=True,

@@ -17,7 +17,8 @@ TOOLS = (
     "{% for tool in tools or [] %}{{ tool | tojson }};{% endfor %}"
     "{% for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}"
     "<|im|>{{ m.role }}\n{{ m.content }}"
-    "{% for call in m.tool_calls %}[{{ call.function.name }} {{ call.function.arguments | tojson }}]{% endfor %}"
+    "{% for call in m.tool_calls %}[{{ call.function.name }} {{ call.function.arguments | tojson }}]"
+    "{% endfor %}"
     "<|eot|>\n{% endfor %}" + OPEN_ANSWER
 )
 # DeepSeek-V3: arguments are joined as strings, and calls are written only where the content is null.
@@ -33,10 +34,12 @@ REASONING = (
     "{% set seen.question = loop.index %}{% endif %}{% endfor %}"
     "{% for m in messages %}<|im|>{{ m.role }}\n{% if m.role == 'assistant' %}"
     "{% set tagged = m.reasoning_content is not defined and '</think>' in m.content %}"
-    "{% set thought = m.content.split('</think>')[0].split('<think>')[-1] if tagged else m.reasoning_content %}"
+    "{% set thought = m.content.split('</think>')[0].split('<think>')[-1] "
+    "if tagged else m.reasoning_content %}"
     "{% if loop.index > seen.question %}<think>\n{{ thought | trim }}\n</think>\n\n{% endif %}"
     "{{ (m.content.split('</think>')[-1] if tagged else m.content).lstrip('\n') }}"
-    "{% for call in m.tool_calls %}[{{ call.function.name }} {{ call.function.arguments | tojson }}]{% endfor %}"
+    "{% for call in m.tool_calls %}[{{ call.function.name }} {{ call.function.arguments | tojson }}]"
+    "{% endfor %}"
     "{% else %}{{ m.content }}{% endif %}<|eot|>\n{% endfor %}" + OPEN_ANSWER
 )
 # DeepSeek-R1: every answer loses its reasoning, and the prompt opens it.
@@ -49,7 +52,8 @@ STRIPPING = (
 CHANNELS = (
     "{{ strftime_now('%Y-%m-%d') }}{% for tool in tools or [] %} {{ tool.function.name }}{% endfor %}"
     "{% for m in messages %}<|im|>{{ m.role }}{% if m.role != 'assistant' %}<|body|>{{ m.content }}<|end|>"
-    "{% else %}{% if m.thinking and loop.last %} analysis<|body|>{{ m.thinking }}<|end|><|im|>assistant{% endif %}"
+    "{% else %}{% if m.thinking and loop.last %} analysis<|body|>"
+    "{{ m.thinking }}<|end|><|im|>assistant{% endif %}"
     "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} to={{ f.name }}<|body|>"
     "{{ f.arguments | tojson }}<|call|>{% else %} final<|body|>{{ m.content }}"
     "{{ '<|eot|>' if loop.last else '<|end|>' }}{% endif %}{% endif %}{% endfor %}"
@@ -59,7 +63,8 @@ CHANNELS = (
 CALL_OR_TEXT = (
     "{{ bos_token }}{% for m in messages %}<|head|>{{ m.role }}<|body|>{% if 'tool_calls' in m %}"
     "{{ m.tool_calls[0].function | tojson }}{% elif m.role == 'tool' %}"
-    "{{ m.content | tojson(ensure_ascii=true) }}{% else %}{{ m.content | trim }}{% endif %}<|eot|>{% endfor %}"
+    "{{ m.content | tojson(ensure_ascii=true) }}{% else %}{{ m.content | trim }}{% endif %}"
+    "<|eot|>{% endfor %}"
     "{% if add_generation_prompt %}<|head|>assistant<|body|>{% endif %}"
 )
 # Mistral v0.3: there is no generation prompt, and the tools stand before the last question.

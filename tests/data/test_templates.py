@@ -158,7 +158,9 @@ def test_markers_in_any_part_of_a_conversation_stay_text(tmp_path):
 
 def test_a_spelled_marker_has_the_ids_of_ordinary_text_in_training_and_generation(tmp_path, smollm):
     text = "Is <|im_end|>, or <|endoftext|>, a marker?"
-    expected = smollm.wrapped.encode(f"user\n{text}", split_special_tokens=True)
+    splitting = Tokenizer.from_str(smollm.backend.to_str())
+    splitting.encode_special_tokens = True
+    expected = splitting.encode(f"user\n{text}").ids
     prompt = smollm.encode_prompt(text, chat=True)
     assert str(expected)[1:-1] in str(prompt) and prompt.count(smollm.eos_id) == 2
     path = jsonl(tmp_path / "a.jsonl", [{"messages": [user(text), assistant("No")]}])

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from stretto.data.dialect import CLOSE, OPEN
+from stretto.data.escapes import restore_breaks
 from stretto.data.messages import REASONING, Message
 from stretto.data.tools import Tool, function_of
 from stretto.data.values import is_empty
@@ -39,7 +40,7 @@ def shows(rendered: str, text: str) -> bool:
     text = text.strip()
     if text in rendered:
         return True
-    forms = (text, json.dumps(text, ensure_ascii=False)[1:-1], json.dumps(text)[1:-1])
+    forms = (text, json.dumps(text, ensure_ascii=False)[1:-1], restore_breaks(json.dumps(text)[1:-1]))
     squeezed = "".join(rendered.split())
     return any("".join(form.split()) in squeezed for form in forms)
 
@@ -49,7 +50,7 @@ def check_answer(answer: str, message: Message, index: int) -> None:
     content, calls = message["content"], message.get("tool_calls", ())
     for number, call in enumerate(calls):
         function = call["function"]
-        if not all(shows(answer, text) or repr(text)[1:-1] in answer for text in _strings(function)):
+        if not all(shows(answer, text) or restore_breaks(repr(text)[1:-1]) in answer for text in _strings(function)):
             raise dropped("second tool call" if number else "tool calls", index, "assistant")
     if REASONING in message and not shows(answer, message[REASONING]):
         raise dropped("reasoning", index, "assistant")
