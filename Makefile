@@ -1,9 +1,11 @@
-# Each target sets up .venv first. Pass Hydra overrides or pytest options as ARGS="...".
+# Each target but gpu-report sets up .venv first. Pass Hydra overrides or pytest options as ARGS="...".
+REPORT_PYTHON := $(or $(PYTHON),$(wildcard .venv/bin/python),python3)
 PYTHON ?= python3
+OUT ?= runs/gpu-report
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: train test lint wheel
+.PHONY: train test lint wheel gpu-report
 
 train: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHON=python launch/default.sh $(ARGS)
@@ -20,6 +22,10 @@ lint: .venv/installed-test
 wheel: .venv/installed-test
 	rm -rf dist
 	$(BIN)/python -m build --quiet
+
+# It installs nothing, so that it needs no network.
+gpu-report:
+	$(REPORT_PYTHON) -m benchmarks.gpu_report $(ARGS) --out "$(OUT)" $(if $(PART),--parts $(PART))
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -2,14 +2,20 @@
 
 import argparse
 import statistics
+import sys
+import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pydoc_data.topics import topics
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
+from benchmarks.one_device.cases import Case
+from benchmarks.one_device.hf import build
 from stretto.hf import GPT
 
 Tokens = list[list[int]]
@@ -19,6 +25,8 @@ def ours(model: GPT, prompts: Tokens, count: int) -> Tokens:
     return [list(row) for row in zip(*model.generate(prompts, max_new_tokens=count), strict=True)]
 
 
+# On an H100 SDPA would choose cuDNN, which builds a plan for each new length, so for each token.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def theirs(model: PreTrainedModel, prompts: Tokens, count: int) -> Tokens:
     longest = max(map(len, prompts))
     padded = torch.tensor(
@@ -40,25 +48,50 @@ def race(contenders: list[Callable[[], Tokens]], rounds: int) -> tuple[list[floa
     return [statistics.median(times) for times in seconds], outputs
 
 
-def main() -> None:
+def load(args: argparse.Namespace, device: str, dtype: torch.dtype) -> tuple[GPT, PreTrainedModel, list[int]]:
+    """Both models, and the tokens from which prompts are cut."""
+    text = " ".join(topics.values())
+    with tempfile.TemporaryDirectory() as folder:
+        source = folder if args.preset else args.model
+        if args.preset:
+            torch.manual_seed(0)
+            case = Case(args.preset, args.preset, 1, 1, {"vocab_size": 257} if args.preset == "tiny" else {})
+            build(replace(case, device=device), frozen=True, attention="sdpa").save_pretrained(folder)
+        tokens = (
+            text.encode()
+            if args.preset
+            else AutoTokenizer.from_pretrained(source).encode(text, verbose=False)
+        )
+        model = GPT.from_pretrained(source, device=device, dtype=dtype)
+        return model, AutoModelForCausalLM.from_pretrained(source, dtype=dtype).to(device), list(tokens)
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    source.add_argument("--preset", help="such as llama-1b, with random weights, which need no download")
     parser.add_argument(
         "--lengths", nargs="+", type=int, default=[16, 2048 if gpu else 256], help="of prompts"
     )
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16 if gpu else 4])
     parser.add_argument("--new-tokens", type=int, default=128 if gpu else 32)
     parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
+    return parser.parse_args(arguments)
 
-    device, dtype = ("cuda", torch.bfloat16) if gpu else ("cpu", torch.float32)
-    model = GPT.from_pretrained(args.model, device=device, dtype=dtype)
-    peer = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
-    text = AutoTokenizer.from_pretrained(args.model)(" ".join(topics.values()), verbose=False).input_ids
+
+def main(arguments: list[str]) -> None:
+    args = parse(arguments)
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    model, peer, text = load(args, device, dtype)
     contenders = partial(ours, model), partial(theirs, peer)
 
-    print(f"{args.model} in {dtype} on {device}; {args.new_tokens} new tokens for each prompt.\n")
+    name = f"{args.preset} with random weights" if args.preset else args.model
+    print(f"{name}, in {dtype} on {device}; {args.new_tokens} new tokens for each prompt.")
+    if dtype == torch.bfloat16:
+        print("In bf16, rounding decides between near-equal logits, so the tokens may differ.")
+    print()
     print("| Prompts | Prompt tokens | Stretto, new tokens/s | transformers | Speed-up | Same tokens |")
     print("|--:|--:|--:|--:|--:|---|")
     for batch in args.batches:
@@ -80,4 +113,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -17,6 +17,7 @@ import torch.distributed as dist
 WORLD = int(os.environ.get("STRETTO_TEST_RANKS", 4))
 # STRETTO_TEST_DEVICE=cuda runs the same test bodies over NCCL; one card is enough.
 DEVICE = torch.device(os.environ.get("STRETTO_TEST_DEVICE", "cpu"))
+torch.backends.cudnn.allow_tf32 = False  # or a convolution in fp32 would be good to three digits
 
 
 def _serve(rank, store, pipe):

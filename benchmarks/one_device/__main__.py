@@ -7,7 +7,9 @@ and torchtitan==0.2.2. Further arguments, such as train.recompute=cheap, go to s
 import argparse
 import math
 import re
+import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
@@ -18,6 +20,12 @@ from benchmarks.one_device import cases
 from benchmarks.one_device.cases import Case
 from benchmarks.one_device.clock import Result
 from benchmarks.one_device.contenders import COMPILED, SAME_PRODUCTS, STRETTO, Contender, contenders, measure
+
+# The speed-up to reach on an H100, by case, against each contender whose name matches.
+TARGETS = {
+    "GPT-2": {"transformers(, compiled|, Liger)?": 1.55},
+    "Llama": {"torchtitan": 1.15, "torchtitan, fp8": 1.3},
+}
 
 
 @dataclass
@@ -34,8 +42,8 @@ class Record:
         return median(result.tokens_per_s for result in self.results)
 
 
-def race(case: Case, args: argparse.Namespace, wide: bool) -> list[Record]:
-    """The contenders take turns, so that a machine's drift touches all alike."""
+def race(case: Case, args: argparse.Namespace, wide: bool) -> Iterator[Record]:
+    """The contenders take turns, so that a machine's drift touches all alike. Each is yielded as it ends."""
     records = [
         Record(contender)
         for contender in contenders(case, tuple(args.overrides))
@@ -53,32 +61,48 @@ def race(case: Case, args: argparse.Namespace, wide: bool) -> list[Record]:
             records[i].first_steps.append(outcome[1])
             return outcome[0]
 
-        for _ in range(rounds):
+        for rounds_left in reversed(range(rounds)):
             for i, record in enumerate(records):
                 if not record.absence and (result := run(i, case)):
                     record.results.append(result)
-        for i, record in enumerate(records):
-            if rounds == 1 and not wide and record.contender.ours and not record.absence:
-                run(i, replace(case, warmup=1, steps=1))
-    return records
+                if rounds == 1 and args.warm_start and not wide and record.contender.ours and record.results:
+                    run(i, replace(case, warmup=1, steps=1))
+                if not rounds_left:
+                    yield record
 
 
-def headline_table(case: Case, args: argparse.Namespace) -> None:
-    print(f"\n## {case}\n")
-    print("| Set-up | Tokens/s | Default Stretto / this | Peak GiB | First step, s: cold / warm |")
-    print("|---|--:|--:|--:|--:|")
-    ours: dict[bool, float] = {}  # tokens/s, without and with fp8
+def _verdict(case: Case, peer: Contender, gain: float | None) -> str:
+    for pattern, target in TARGETS.get(case.name, {}).items():
+        if case.gpu and re.fullmatch(pattern, peer.name):
+            return (
+                f"{target:.2f}, {'not measured' if gain is None else 'met' if gain >= target else 'missed'}"
+            )
+    return ""
+
+
+def headline_row(case: Case, record: Record, ours: float | None) -> str:
+    """`ours` is default Stretto's rate in the same precision, if that has run."""
+    contender = record.contender
+    if record.absence:
+        return f"| {contender.name} | {record.absence} | | {_verdict(case, contender, None)} | | |"
+    gain = ours / record.rate if ours else None
+    cells = [contender.name, f"{record.rate:,.0f}", f"{gain:.2f}" if gain else ""]
+    cells += [_verdict(case, contender, gain), f"{max(result.memory_gib for result in record.results):.1f}"]
+    cells.append(" / ".join(f"{seconds:.1f}" for seconds in record.first_steps[:2]))
+    return f"| {' | '.join(cells)} |"
+
+
+def headline_table(case: Case, args: argparse.Namespace) -> list[Record]:
+    print(f"\n### {case}\n")
+    print("| Set-up | Tokens/s | Default Stretto / this | Target | Peak GiB | First step, s: cold / warm |")
+    print("|---|--:|--:|---|--:|--:|")
+    records, ours = [], {}  # tokens/s, without and with fp8
     for record in race(case, args, wide=False):
-        contender = record.contender
-        if record.absence:
-            print(f"| {contender.name} | {record.absence} | | | |")
-            continue
-        if contender.ours:
-            ours.setdefault(contender.fp8, record.rate)
-        gain = f"{ours[contender.fp8] / record.rate:.2f}" if contender.fp8 in ours else ""
-        memory = max(result.memory_gib for result in record.results)
-        first = " / ".join(f"{seconds:.1f}" for seconds in record.first_steps[:2])
-        print(f"| {contender.name} | {record.rate:,.0f} | {gain} | {memory:.1f} | {first} |", flush=True)
+        if record.contender.ours and not record.absence:
+            ours.setdefault(record.contender.fp8, record.rate)
+        print(headline_row(case, record, ours.get(record.contender.fp8)), flush=True)
+        records.append(record)
+    return records
 
 
 def _fastest(rates: dict[str, float]) -> tuple[float, str]:
@@ -86,12 +110,12 @@ def _fastest(rates: dict[str, float]) -> tuple[float, str]:
 
 
 def wide_table(rows: list[Case], args: argparse.Namespace) -> None:
-    print("\n## Other shapes and tasks, in tokens/s\n")
+    print("\n### Other shapes and tasks, in tokens/s\n")
     ratios = "Best / best | Default / best | Default / eager | Without oneDNN / eager"
     print(f"| Model | Task | Best Stretto | Best peer | {ratios} |\n|---|---|--:|--:|--:|--:|--:|--:|")
     notes: set[str] = set()
     for case in rows:
-        records = race(case, args, wide=True)
+        records = list(race(case, args, wide=True))
         for record in (record for record in records if record.absence):
             where = f" on {case.name}, {case.task}" if str(record.absence).startswith("failed") else ""
             notes.add(f"{record.contender.name}{where}: {record.absence}")
@@ -107,7 +131,7 @@ def wide_table(rows: list[Case], args: argparse.Namespace) -> None:
     print("".join(f"\n- {note}" for note in sorted(notes)))
 
 
-def main() -> None:
+def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument(
@@ -121,7 +145,17 @@ def main() -> None:
     parser.add_argument(
         "--log", type=Path, default=Path("runs/one_device.log"), help="for the contenders' output"
     )
-    args = parser.parse_args()
+    parser.add_argument(
+        "--no-warm-start",
+        dest="warm_start",
+        action="store_false",
+        help="after a single round, do not start Stretto again to time its first step with cached kernels",
+    )
+    return parser.parse_args(arguments)
+
+
+def main(arguments: list[str]) -> None:
+    args = parse(arguments)
     args.log.parent.mkdir(parents=True, exist_ok=True)
 
     def chosen(every: list[Case]) -> list[Case]:
@@ -131,11 +165,14 @@ def main() -> None:
     where = torch.cuda.get_device_name() if gpu else f"{torch.get_num_threads()} CPU threads, in fp32"
     print(f"On {where}, with torch {torch.__version__}. Speed-ups compare equal precisions.")
     print(f"Memory is {'that of tensors' if gpu else 'the whole process'}. The first step includes imports.")
-    for case in chosen(cases.headline(args.device)):
-        headline_table(case, args)
+    records = [
+        record for case in chosen(cases.headline(args.device)) for record in headline_table(case, args)
+    ]
     if rows := chosen(cases.wide(args.device)):
         wide_table(rows, args)
+    if any(record.contender.ours and str(record.absence).startswith("failed") for record in records):
+        raise SystemExit(f"Stretto failed. See {args.log}.")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

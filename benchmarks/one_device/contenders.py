@@ -92,17 +92,19 @@ def contenders(case: Case, overrides: tuple[str, ...]) -> list[Contender]:
     imports = ("torchtitan", "torchdata", "tyro", "datasets")
     titan = Contender("torchtitan", "titan:run", needs=("gpu", *imports), families=("llama",))
     torchao = ("gpu", "fp8", "torchao")
+    # Those that the targets name come first, in case the time runs out.
     return [
-        *everyone,
+        *ours,
         titan,
+        *everyone[len(ours) :],
         Contender(
             "Stretto, fp8", "ours:run", {"overrides": (*overrides, "train.precision=fp8")}, ("gpu", "fp8")
         ),
+        replace(titan, name="torchtitan, fp8", options={"fp8": True}, needs=(*torchao, *imports)),
         # torchao converts Linear layers, which transformers' GPT-2 lacks.
         Contender(
             "transformers, compiled, fp8", "hf:loop", {"compiled": True, "fp8": True}, torchao, ("llama",)
         ),
-        replace(titan, name="torchtitan, fp8", options={"fp8": True}, needs=(*torchao, *imports)),
     ]
 
 

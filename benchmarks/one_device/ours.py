@@ -8,6 +8,7 @@ import threading
 import time
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -54,7 +55,9 @@ def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
-    runpy.run_module("stretto.train", run_name="__main__")
+    # The last step's checkpoint is not timed, and for Llama it would be 15 GB.
+    with mock.patch("stretto.training.checkpoint.Checkpoints.save"):
+        runpy.run_module("stretto.train", run_name="__main__")
     records = [json.loads(line) for line in metrics.read_text().splitlines()][case.warmup :]
     watcher.join()
     # Weighted by each step's real tokens, this is all tokens over all seconds, as for the peers.

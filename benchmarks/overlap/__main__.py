@@ -48,6 +48,8 @@ def main(arguments: list[str]) -> None:
     # The peers' layers cannot use oneDNN in fp32, and the race is one of schedules, not of kernels.
     matmul.MKL_IS_SLOW = False
     run, first = Run(link.description, versions(), []), dist.get_rank() == 0
+    if first:
+        print(f"On a {link.description}.\n", flush=True)
     for workload, speeds in selected.items():
         race = Race(link, workload, options.contenders, check=not options.no_check)
         for result in race.run(speeds, options.repeats):

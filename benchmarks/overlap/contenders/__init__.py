@@ -15,11 +15,17 @@ LIBRARIES = {
     "dtensor": ("dtensor.DTensor", "compiled"),
     "megatron": ("megatron.Megatron", "compiled"),
 }
+# The package that a library needs, and what to give to `pip install`.
+PACKAGES = {
+    "domino": ("deepspeed", "deepspeed"),
+    "autotp": ("deepspeed", "deepspeed"),
+    "megatron": ("megatron", "--no-deps megatron-core"),
+}
 
 
 def build(name: str, problem: Problem, group: ProcessGroup) -> Contender:
     library, *options = name.split(":")
     module, _, kind = LIBRARIES[library][0].partition(".")
-    if library == "megatron" and not importlib.util.find_spec("megatron"):
-        raise CannotRun("is not installed: `pip install --no-deps megatron-core`")
+    if library in PACKAGES and not importlib.util.find_spec(PACKAGES[library][0]):
+        raise CannotRun(f"is not installed: `pip install {PACKAGES[library][1]}`")
     return getattr(importlib.import_module(f"{__name__}.{module}"), kind)(problem, group, options)
