@@ -33,7 +33,8 @@ def theirs(model: PreTrainedModel, prompts: Tokens, count: int) -> Tokens:
         [[-1] * (longest - len(prompt)) + prompt for prompt in prompts], device=model.device
     )
     options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": None, "pad_token_id": 0}
-    return model.generate(padded.clamp(min=0), attention_mask=padded >= 0, **options)[:, longest:].tolist()
+    made = model.generate(padded.clamp(min=0), attention_mask=padded >= 0, use_cache=True, **options)
+    return made[:, longest:].tolist()
 
 
 def race(contenders: list[Callable[[], Tokens]], rounds: int) -> tuple[list[float], list[Tokens]]:

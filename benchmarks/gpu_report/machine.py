@@ -22,7 +22,8 @@ class Machine:
 
     @classmethod
     def here(cls) -> "Machine":
-        names = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+        cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        names = [torch.cuda.get_device_name(card) for card in range(cards)]
         versions: dict[str, str | None] = {"Python": platform.python_version()}
         if names:
             versions |= {"CUDA": torch.version.cuda, "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}

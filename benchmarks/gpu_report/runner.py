@@ -61,7 +61,8 @@ def run_part(name: str, part: Part, machine: str, out: Path) -> bool:
         elif start < end:
             with tempfile.NamedTemporaryFile() as output:
                 try:
-                    row[1] = "interrupted"
+                    row[1] = "did not end"  # which stays if this process is killed
+                    write()
                     row[1] = _run(command, min(command.seconds, end - start), Path(output.name), log)
                 finally:
                     row[2] = f"{time.monotonic() - start:.0f}"

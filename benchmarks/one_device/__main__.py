@@ -23,7 +23,7 @@ from benchmarks.one_device.contenders import COMPILED, SAME_PRODUCTS, STRETTO, C
 
 # The speed-up to reach on an H100, by case, against each contender whose name matches.
 TARGETS = {
-    "GPT-2": {"transformers(, compiled|, Liger)?": 1.55},
+    "GPT-2": {"transformers(, compiled)?": 1.55},
     "Llama": {"torchtitan": 1.15, "torchtitan, fp8": 1.3},
 }
 

@@ -50,6 +50,20 @@ def test_int8_hides_nothing_that_is_not_finite(ranks, by, poison):
     assert not any(whole[0, 0].isfinite() for whole, _ in ranks.run(2, round_trip, by, "int8", poison))
 
 
+@torch.no_grad()
+def where_the_middle_runs(group):
+    module, link = torch.get_device_module(DEVICE), Link(Group(group))
+    backend = torch.distributed.get_backend(group)
+    with travelling("stream"):
+        x = torch.ones(2, 2, device=DEVICE)
+        _, stream = link.start(x, lambda x: (x, module.current_stream()), torch.float32, "")()
+    return "nccl" in backend, stream != module.current_stream()
+
+
+def test_the_stream_path_has_a_side_stream_and_on_a_gpu_nccl(ranks):
+    assert ranks.run(2, where_the_middle_runs) == [(DEVICE.type == "cuda", True)] * 2
+
+
 def check_by_stream(group):
     with travelling("stream"):
         check_model(group, "gpt2", 2, 1, 7, [0, 2, 7])
