@@ -110,7 +110,7 @@ def overlap(cards: int, overrides: list[str], log: Path) -> Part:
             race("The peers, on the real link", against, "--link real", 240, ranks),
         ]
     else:
-        link = f"--link modelled --tp {4 if cards else 2} --rates 370 50 25"
+        link = "--link modelled " + ("--tp 4 --rates 370 50 25" if cards else "--tp 2 --ratios 1")
         commands = [
             race("Slices, on a modelled link", ours, link, 240),
             race("The peers, on a modelled link", against, link, 240),
@@ -131,14 +131,12 @@ def generation(cards: int, overrides: list[str], log: Path) -> Part:
     return Part("Generation", [Command("Greedy decoding", arguments, 240, ("omegaconf", "transformers"))])
 
 
-_TRANSFORMERS = ["transformers, compiled", "transformers, Liger"]
+_TRANSFORMERS = ["transformers", "transformers, compiled", "transformers, Liger"]
 PARTS: dict[str, Callable[[int, list[str], Path], Part]] = {
     "check": check,
     "llama": partial(one_device, "Llama-1B in bf16", "Llama", ["Stretto", "torchtitan", *_TRANSFORMERS]),
     "nccl": nccl,
-    "gpt2": partial(
-        one_device, "GPT-2", "GPT-2", ["Stretto", "Stretto, fp8", "transformers", *_TRANSFORMERS]
-    ),
+    "gpt2": partial(one_device, "GPT-2", "GPT-2", ["Stretto", "Stretto, fp8", *_TRANSFORMERS]),
     "fp8": partial(
         one_device,
         "Llama-1B in fp8",
