@@ -1,0 +1,96 @@
+"""Runs checks in turn, and turns off what fails, so that one fault is blamed on one path."""
+
+import secrets
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from stretto.checking.checks import Check
+from stretto.checking.isolation import Failed, Workers, name_ranks
+from stretto.checking.job import Job
+from stretto.checking.privacy import anonymous
+from stretto.checking.tolerance import Difference, worst
+from stretto.checking.worker import Worker
+from stretto.comm.mesh import gather
+
+TIME_SHARE = 0.2  # of parallel.timeout, after which a check has hung
+
+
+@dataclass(frozen=True)
+class Row:
+    """How one check ended. It is the same on all ranks."""
+
+    name: str
+    result: str  # "ok", "FAILED", "off" or "skipped"
+    detail: str = ""
+    difference: Difference | None = None  # the one that comes nearest to its limit
+    override: str = ""  # that turns a failed path off
+    notes: tuple[str, ...] = ()
+
+    @property
+    def failed(self) -> bool:
+        return self.result == "FAILED"
+
+
+@dataclass
+class Checker:
+    """Every rank makes the same calls."""
+
+    job: Job
+    workers: Workers
+    progress: bool = False
+    rows: list[Row] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.seed = gather(secrets.randbits(31), self.workers.control)[0]
+
+    def run(self, checks: Sequence[Check]) -> None:
+        for check in checks:
+            self.rows.append(self.attempt(check, self.remaining_job(check)))
+
+    def climb(self, ladder: Sequence[Check]) -> None:
+        """Run each check with the later ones' paths turned off."""
+        for index, check in enumerate(ladder):
+            job = self.remaining_job()
+            for later in reversed(ladder[index + 1 :]):
+                job = job.having([later.switch(job.plan).override])
+            self.rows.append(self.attempt(check, job))
+
+    def remaining_job(self, check: Check | None = None) -> Job:
+        """The job without the paths that have failed. A `check` that shares an override still gets its turn."""
+        own = check.switch(self.job.plan).override if check else None
+        return self.job.having(override for override in overrides(self.rows) if override != own)
+
+    def attempt(self, check: Check, job: Job) -> Row:
+        switch = check.switch(job.plan)
+        if switch.off_because:
+            return Row(check.name, "off", switch.off_because)
+        if broken := [row.name for row in self.rows if row.failed and row.name in check.needs]:
+            return Row(check.name, "skipped", f"it needs {broken[0]}")
+        if self.progress and self.workers.rank == 0:
+            print(f"Checking {check.name}", file=sys.stderr, flush=True)
+        order = partial(Worker.check, run=check.run, job=job, seed=self.seed)
+        try:
+            findings = self.workers.ask(order, check.patience * TIME_SHARE * job.config.parallel.timeout)
+        except Failed as failed:
+            return Row(check.name, "FAILED", anonymous(str(failed)), override=switch.override)
+        notes = tuple(note for note in findings[0] if isinstance(note, str))
+        by_rank = {
+            rank: worst(*differences)
+            for rank, found in enumerate(findings)
+            if (differences := [each for each in found if isinstance(each, Difference)])
+        }
+        if not by_rank:
+            return Row(check.name, "ok", notes=notes)
+        difference = worst(*by_rank.values())
+        if wrong := [rank for rank, each in by_rank.items() if each.ratio > 1]:
+            detail = f"differs{name_ranks(wrong, len(findings))}: {difference.what}"
+            return Row(check.name, "FAILED", detail, difference, switch.override, notes)
+        return Row(check.name, "ok", difference.what, difference, notes=notes)
+
+
+def overrides(rows: Sequence[Row]) -> list[str]:
+    """Those that turn off all that has failed, one for each key."""
+    words = (word for row in rows for word in row.override.split())
+    return list({word.partition("=")[0]: word for word in words}.values())

@@ -1,0 +1,120 @@
+"""Every check, in the order in which they run. To add a path, write its comparison and declare it here."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import NamedTuple
+
+from stretto.checking import attention, kernels, steps, transfers
+from stretto.checking.bench import Bench, Finding
+from stretto.checking.job import Job
+from stretto.planning.plan import FastPath, Plan
+
+
+class Switch(NamedTuple):
+    """Like a plan's `FastPath`, for a path that the plan does not list."""
+
+    override: str = ""
+    off_because: str | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[Bench], Iterable[Finding]]  # in a worker, on every rank
+    switch: Callable[[Plan], FastPath | Switch] = lambda plan: Switch()
+    used: Callable[[Job], object] = lambda job: True  # if not, the proof leaves it out
+    needs: tuple[str, ...] = ()  # it is skipped once one of these has failed
+    patience: float = 1.0  # its time limit, as a multiple of the usual one
+
+
+def _unless(applies: object, reason: str, override: str = "") -> Switch:
+    return Switch(override, None if applies else reason)
+
+
+def _triton(plan: Plan) -> FastPath | Switch:
+    """On a CPU the same ops have kernels too, which no key turns off."""
+    return plan.triton if plan.hardware.device == "cuda" else Switch()
+
+
+def _accumulation(plan: Plan) -> FastPath | Switch:
+    return plan.matmul_accumulation or Switch()
+
+
+def _several_ranks(plan: Plan) -> Switch:
+    return _unless(plan.hardware.ranks > 1, "one rank")
+
+
+def _side_stream(plan: Plan) -> FastPath | Switch:
+    """Without tensor parallelism, the replicas try it."""
+    return plan.exchange_overlap if plan.tp > 1 else _several_ranks(plan)._replace(override="parallel.slices=1")
+
+
+def _fp8(plan: Plan) -> Switch:
+    return _unless(plan.precision == "fp8", "only with train.precision=fp8", "train.precision=bf16")
+
+
+def _int8(plan: Plan) -> Switch:
+    return _unless(plan.wire == "int8", "only with parallel.wire=int8", "parallel.wire=exact")
+
+
+def _int8_wire(plan: Plan) -> Switch:
+    return _int8(plan) if plan.tp > 1 else Switch("parallel.wire=exact", "parallel.tp=1")
+
+
+def _stage_1(plan: Plan) -> Switch:
+    reason = "one replica" if plan.replicas == 1 else "parallel.zero=0"
+    return _unless(plan.replicas > 1 and plan.zero, reason, "parallel.zero=0")
+
+
+def _deepspeed(plan: Plan) -> Switch:
+    override = f"parallel.zero={min(plan.zero, 1)}" + " parallel.offload=false" * plan.offload
+    return _unless(plan.deepspeed, "only with parallel.zero=2 or 3, or offload", override)
+
+
+_fused = attrgetter("fused_attention")
+_LINKED = ("collectives",)
+
+KERNELS = (
+    Check("attention: whole rows", attention.whole_rows, _fused),
+    Check("attention: packed", attention.packed, _fused),
+    Check("attention: continuing slice", attention.continuing, _fused, lambda job: job.plan.tp > 1 or job.plan.slices > 1),
+    Check("attention: window", attention.windowed, _fused, lambda job: job.shape.window),
+    Check("attention: dropout", attention.dropped, _fused, lambda job: job.shape.attention_dropout),
+    Check("matmul", kernels.matmul),
+    Check("matmul: fp32 sum", kernels.accumulation, _accumulation),
+    Check("matmul: fp8", kernels.fp8_matmul, _fp8),
+    Check("norm", kernels.normalisation),
+    Check("AdamW", kernels.adamw, _triton),
+    Check("softmax: statistics", kernels.softmax_statistics, _triton),
+    Check("softmax: gradient", kernels.softmax_gradient, _triton),
+    Check("fused head", kernels.head),
+    Check("int8: codec", kernels.int8_codec, _int8, lambda job: job.plan.tp > 1),
+)
+
+TRANSFERS = (
+    Check("collectives", transfers.collectives, _several_ranks, patience=2),
+    Check("bus rates", transfers.rates, used=lambda job: False, needs=_LINKED),
+    Check("side stream", transfers.side_stream, _side_stream, lambda job: job.plan.tp > 1, _LINKED),
+    Check("int8: wire", transfers.int8_wire, _int8_wire, needs=_LINKED),
+)
+
+
+def _rung(name: str, switch: Callable[[Plan], FastPath | Switch], patience: float = 1.0) -> Check:
+    return Check(name, steps.step, switch, needs=(*_LINKED, "engine: stage 0"), patience=patience)
+
+
+# Each of these takes whole steps, with the paths below it in the list turned off. So each adds one path to
+# the one before, and the last that runs has all of the job's.
+LADDER = (
+    _rung("engine: stage 0", lambda plan: Switch()),
+    _rung("deferred weight gradients", attrgetter("deferred_gradients")),
+    _rung("overlapped exchanges", attrgetter("exchange_overlap")),
+    _rung("weight gradients in the next forward", attrgetter("carried_gradients")),
+    _rung("engine: stage 1", _stage_1),
+    _rung("gradient reduction behind backward", attrgetter("reduction_overlap")),
+    _rung("weight all-gather behind forward", attrgetter("gather_overlap")),
+    _rung("engine: DeepSpeed", _deepspeed, patience=2),
+    _rung("compilation", attrgetter("compilation"), patience=5),
+    _rung("CUDA graphs", attrgetter("graphs"), patience=5),
+)

@@ -1,0 +1,127 @@
+"""The job that is checked, and how much of it fits in a check."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from stretto.config import TrainConfig
+from stretto.models.config import GPTConfig
+from stretto.planning.blueprint import FREE_OF_WEIGHTS, Blueprint
+from stretto.planning.estimate import memory
+from stretto.planning.facts import ModelFacts
+from stretto.planning.hardware import GIB, Hardware
+from stretto.planning.plan import Plan, make_plan, overridden
+
+BLOCKS = 2
+VOCABULARY = 2048  # of the sample. The head has a check of its own, at the job's vocabulary.
+SHORTEST = 64  # tokens, below which the sample's rows are not cut
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What one check may use on one rank."""
+
+    memory: float  # bytes
+    work: float  # multiply-adds in one forward pass
+    tokens: int  # in a row of a kernel's input
+
+    @classmethod
+    def of(cls, hardware: Hardware) -> "Budget":
+        if hardware.device == "cuda":
+            return cls(0.7 * hardware.memory, 2**44, 2048)
+        return cls(min(hardware.memory / 2, 4 * GIB), 2**33, 256)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A block or two of built-in layers, and the size of a micro-batch for them."""
+
+    blueprint: Blueprint
+    rows: int
+    length: int
+
+    @classmethod
+    def of(cls, config: TrainConfig, blueprint: Blueprint, plan: Plan, budget: Budget) -> "Sample":
+        """It has the job's own widths and micro-batch if they fit. The run then reuses what is compiled."""
+        shape, no_dropout = blueprint.architecture, dict.fromkeys(FREE_OF_WEIGHTS, 0.0)
+        shape = replace(
+            shape, layers=min(shape.layers, BLOCKS), vocab_size=min(shape.vocab_size, VOCABULARY), **no_dropout
+        )
+        assert config.data.seq_len
+        sample = cls(Blueprint(shape, lora=blueprint.lora), plan.micro_batch, config.data.seq_len)
+        while (smaller := sample._cut_down(plan, budget)) != sample:
+            sample = smaller
+        return sample
+
+    def _cut_down(self, plan: Plan, budget: Budget) -> "Sample":
+        """The next smaller sample, or this one if it fits."""
+        shape, facts = self.blueprint.architecture, ModelFacts.of(self.blueprint, plan.tp)
+        plainest = replace(plan, zero=0, offload=False, deepspeed=False, recompute="none", micro_batch=self.rows)
+        needs = memory(facts, plainest, self.length)
+        parameters = facts.parameters.local_trained + facts.parameters.local_frozen
+        # Beside the engine lie the references' weights and gradients. A graph keeps its own activations.
+        activations, state = 3 * needs.pop("activations"), sum(needs.values()) + 16 * parameters
+        if state + activations <= budget.memory and parameters * self.rows * self.length <= budget.work:
+            return self
+        if shape.layers > 1:
+            return self._with(replace(shape, layers=1))
+        if state < 0.8 * budget.memory and self.rows > 1:
+            return replace(self, rows=self.rows // 2)
+        if state < 0.8 * budget.memory and self.length > SHORTEST:
+            return replace(self, length=self.length // 2)
+        return self._with(_narrower(shape))
+
+    def _with(self, shape: GPTConfig) -> "Sample":
+        return replace(self, blueprint=replace(self.blueprint, architecture=shape))
+
+
+def _narrower(shape: GPTConfig) -> GPTConfig:
+    """Half the feed-forward's width, or half the heads. The stream and each head keep their widths."""
+    assert shape.ffn_size and shape.kv_heads and shape.head_size
+    if shape.ffn_size > shape.heads * shape.head_size:
+        return replace(shape, ffn_size=shape.ffn_size // 2)
+    if shape.kv_heads == 1:
+        return replace(shape, heads=max(shape.heads // 2, 1))
+    kv_heads = shape.kv_heads // 2
+    return replace(shape, heads=shape.heads // shape.kv_heads * kv_heads, kv_heads=kv_heads)
+
+
+@dataclass(frozen=True)
+class Job:
+    """It is the same on all ranks, and small enough to send to a worker."""
+
+    config: TrainConfig
+    facts: ModelFacts
+    hardware: Hardware
+    budget: Budget
+    sample: Sample
+
+    @classmethod
+    def of(cls, config: TrainConfig, facts: ModelFacts, hardware: Hardware, budget: Budget | None = None) -> "Job":
+        budget, plan = budget or Budget.of(hardware), make_plan(config, facts, hardware)
+        return cls(config, facts, hardware, budget, Sample.of(config, facts.blueprint, plan, budget))
+
+    @cached_property
+    def plan(self) -> Plan:
+        return make_plan(self.config, self.facts, self.hardware)
+
+    @property
+    def shape(self) -> GPTConfig:
+        return self.facts.blueprint.architecture
+
+    def having(self, overrides: Iterable[str]) -> "Job":
+        """The job that a user gets by adding these to the command line."""
+        values = dict(_parse(word) for override in overrides for word in override.split())
+        config = overridden(self.config, values)
+        facts = replace(self.facts, blueprint=replace(self.facts.blueprint, args=config.model.args))
+        return replace(self, config=config, facts=facts)
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    key, value = override.split("=")
+    with contextlib.suppress(ValueError):
+        value = json.loads(value)
+    return key, value

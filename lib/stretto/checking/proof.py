@@ -1,0 +1,81 @@
+"""Before step 1: the checks of the paths that the job uses, unless they have passed here before."""
+
+import contextlib
+import hashlib
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import stretto
+from stretto.checking import checks, machine
+from stretto.checking.checker import Checker, Row
+from stretto.checking.isolation import Failed, Workers
+from stretto.checking.job import Job
+from stretto.checking.report import table, verdict
+from stretto.comm.mesh import Mesh, gather
+from stretto.config import TrainConfig
+from stretto.data import cache
+from stretto.errors import StrettoError
+from stretto.planning.facts import ModelFacts
+from stretto.planning.hardware import Hardware
+from stretto.runtime.progress import announce
+
+
+def prove(config: TrainConfig, facts: ModelFacts, hardware: Hardware, mesh: Mesh) -> None:
+    """Every rank calls it, and all raise or none. All work is done in other processes."""
+    if not (hardware.device == "cuda" if config.train.prove is None else config.train.prove):
+        return
+    job = Job.of(config, facts, hardware)
+    record = cache.root(config.data) / "proofs" / _key(job, mesh)
+    if all(gather(_exists(record), mesh.control)):
+        return
+    announce("Comparing the fast paths with their references, once for this machine and shape.")
+    start = time.monotonic()
+    with contextlib.closing(Workers(config, mesh.control)) as workers:
+        rows = _run(job, workers)
+    if failed := [row for row in rows if row.failed]:
+        raise StrettoError(
+            f"A fast path is wrong on this machine, so nothing was trained.\n\n{table(failed)}\n\n{verdict(rows)}\n"
+            "For a bug report, run the same command with stretto.check in the place of stretto.train. "
+            "train.prove=false trains without this comparison."
+        )
+    announce(f"They agree ({time.monotonic() - start:.0f} s).")
+    with contextlib.suppress(OSError):  # the next run then proves itself again
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.touch()
+
+
+def _run(job: Job, workers: Workers) -> list[Row]:
+    """All paths of a step are tried at once. Only if that fails are they added one by one, to find which."""
+    try:
+        workers.start()
+    except Failed as failed:
+        return [Row("start-up", "FAILED", str(failed))]
+    checker = Checker(job, workers)
+    checker.run([check for check in (*checks.KERNELS, *checks.TRANSFERS) if check.used(job)])
+    job, failures = checker.remaining_job(), sum(row.failed for row in checker.rows)
+    top = [check for check in checks.LADDER if not check.switch(job.plan).off_because][-1]
+    together = checker.attempt(top, job)
+    if together.failed:
+        checker.climb(checks.LADDER)
+    # A fault that did not come again, such as a race, is a fault all the same.
+    return checker.rows if sum(row.failed for row in checker.rows) > failures else [*checker.rows, together]
+
+
+def _key(job: Job, mesh: Mesh) -> str:
+    """All that a verdict depends on. The length of the run, its data and its weights are not among it."""
+    machines = gather(cache.key(machine.software(), machine.devices(mesh.device), _source_digest()), mesh.control)
+    plan = replace(job.plan, micro_batches=min(job.plan.micro_batches, 2))
+    return cache.key(sorted(set(machines)), repr((plan, job.shape, job.sample, job.facts.builtin)))
+
+
+def _source_digest() -> str:
+    """Stretto's code changes more often than its version does."""
+    files = sorted(Path(stretto.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _exists(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.exists()
+    return False

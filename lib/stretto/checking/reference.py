@@ -1,0 +1,124 @@
+"""The sample's weights and batches, and its loss and gradients by the plain route.
+
+That route is eager autograd on one row at a time, with one slice and blocking collectives.
+"""
+
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stretto.checking.bench import Bench
+from stretto.checking.tolerance import Results, wider
+from stretto.data import Batch
+from stretto.hf import GPT
+from stretto.nn import Shard, add_lora, materialize, shards
+from stretto.nn.vocabulary import IGNORED
+
+LOSS = "loss"
+
+
+class OwnClass(GPT):
+    """Stands in for a user's class. As a subclass, it gets none of the shortcuts past autograd."""
+
+
+def build_sample(bench: Bench, **options: Any) -> GPT:
+    """On the meta device."""
+    blueprint, kind = bench.job.sample.blueprint, GPT if bench.job.facts.builtin else OwnClass
+    model = kind(blueprint.architecture, group=bench.mesh.tp_group, device="meta", **options)
+    if blueprint.lora:
+        add_lora(model, *blueprint.lora)
+    return model
+
+
+def name_of(shard: Shard) -> str:
+    """Key and value heads that several ranks share are a second shard of one logical tensor."""
+    return f"{shard.name} (shared heads)" if shard.holders and not shard.is_replicated else shard.name
+
+
+def draw_batches(bench: Bench) -> list[Batch]:
+    """One step's: packed rows, with a third of the labels masked. A replica's ranks all get the same."""
+    sample, mesh = bench.job.sample, bench.mesh
+    draw = bench.kept["draws"] = bench.kept.get("draws", 0) + 1
+    generator = torch.Generator().manual_seed(bench.seed + draw * mesh.replicas + mesh.replica)
+    shape, batches = (sample.rows, sample.length), []
+    for _ in range(min(bench.job.plan.micro_batches, 2)):
+        ids = torch.randint(sample.blueprint.architecture.vocab_size, shape, generator=generator)
+        masked = (torch.arange(sample.length) + torch.randint(3, (sample.rows, 1), generator=generator)) % 3 == 2
+        masked[:, -1] = False
+        cuts = torch.randint(max(sample.length - 1, 1), (sample.rows, 2), generator=generator)
+        rows = torch.arange(0, ids.numel() + 1, sample.length)
+        offsets = torch.cat([rows, (rows[:-1, None] + cuts).flatten()]).unique()
+        batches.append(Batch(ids, ids.masked_fill(masked, IGNORED), offsets))
+    return batches
+
+
+@dataclass
+class Reference:
+    bench: Bench
+    batches: list[Batch]
+    weights: Results
+    plain: Results  # this replica's loss, and each gradient summed over replicas
+    exact: Results
+
+    @classmethod
+    def of(cls, bench: Bench) -> "Reference":
+        """Checks share it while their kernels and number formats are the same."""
+        plan = bench.job.plan
+        key: Hashable = plan.precision, plan.wire, plan.fused_attention, plan.triton, plan.matmul_accumulation
+        if bench.kept.get("reference's key") != key:
+            bench.kept.pop("reference", None)
+            reference = cls(bench, draw_batches(bench), {}, {}, {})
+            reference.plain = reference._run(plan.dtype, wire=plan.wire, fp8=plan.precision == "fp8")
+            reference.exact = reference._run(wider(plan.dtype))
+            bench.kept.update({"reference": reference, "reference's key": key})
+        return bench.kept["reference"]
+
+    @property
+    def scale(self) -> float:
+        return 1 / sum(batch.ids.numel() for batch in self.batches)
+
+    def fill(self, shard: Shard, values: Tensor) -> None:
+        """No weight is 0 or 1, and activations keep their size. The job's type holds each value exactly."""
+        name = name_of(shard)
+        if name not in self.weights:
+            is_matrix, drawn = len(shard.shape) > 1, torch.empty_like(values, dtype=torch.float32)
+            std = 0.5 * shard.shape[-1] ** -0.5 if is_matrix else 0.1
+            if shard.name.endswith("lora_b"):
+                rank, alpha = self.bench.job.sample.blueprint.lora or (1, 1)
+                std *= rank / alpha
+            replace(shard, std=std).draw(drawn, self.bench.seed)
+            is_gain = not is_matrix and shard.name.endswith("weight")
+            self.weights[name] = drawn.add_(is_gain).to(self.bench.dtype)
+        values.copy_(self.weights[name])
+
+    def _run(self, dtype: torch.dtype, **options: Any) -> Results:
+        model = build_sample(self.bench, slices=1, **options).to(dtype)
+        materialize(model, self.fill, self.bench.device)
+        trained = {name_of(shard): shard.parameter for shard in shards(model) if shard.parameter.requires_grad}
+        wide = torch.promote_types(dtype, torch.float32)
+        sums = {name: torch.zeros_like(parameter, dtype=wide) for name, parameter in trained.items()}
+        losses = []
+        for row in itertools.chain.from_iterable(map(_rows, self.batches)):
+            loss = model(row.ids, row.labels, offsets=row.offsets, reduction="sum") * self.scale
+            loss.backward()
+            losses.append(loss.detach())
+            for name, parameter in trained.items():
+                sums[name] += 0 if parameter.grad is None else parameter.grad
+                parameter.grad = None
+        if self.bench.mesh.dp_group is not None:
+            for total in sums.values():
+                dist.all_reduce(total, group=self.bench.mesh.dp_group)
+        return {LOSS: torch.stack(losses).sum()} | {f"gradient of {name}": x for name, x in sums.items()}
+
+
+def _rows(batch: Batch) -> list[Batch]:
+    length, rows = batch.ids.shape[1], []
+    for index, (ids, labels) in enumerate(zip(batch.ids, batch.labels, strict=True)):
+        offsets = (batch.offsets - index * length).clamp(0, length).unique()
+        rows.append(Batch(ids[None], labels[None], offsets))
+    return rows

@@ -1,0 +1,68 @@
+"""The report of `stretto.check`: plain text that reads well in a terminal and in a Markdown code block."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from stretto.checking.checker import Row, overrides
+from stretto.checking.job import Job
+
+INDENT = 13  # columns for the headings
+
+
+def report(machines: Sequence[dict[str, str]], job: Job | None, rows: Sequence[Row]) -> str:
+    """`machines` has each rank's description."""
+    lines = {heading: _by_rank([each.get(heading, "none") for each in machines]) for heading in machines[0]}
+    lines["measured"] = "\n".join(note for row in rows for note in row.notes)
+    lines |= _job(job) if job else {}
+    head = [key.ljust(INDENT) + text.replace("\n", "\n" + INDENT * " ") for key, text in lines.items() if text]
+    return "\n".join([*head, "", table(rows), "", verdict(rows)])
+
+
+def table(rows: Sequence[Row]) -> str:
+    cells = [("path", "result", "error", "limit", "detail"), *map(_cells, rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def verdict(rows: Sequence[Row]) -> str:
+    failed, passed = [row for row in rows if row.failed], sum(row.result == "ok" for row in rows)
+    if not failed:
+        return f"All {passed} checks passed."
+    lines = [f"{len(failed)} of {len(failed) + passed} checks failed."]
+    if overrides(rows):
+        lines.append(f"To turn off what failed, add: {' '.join(overrides(rows))}")
+    if essential := [row.name for row in failed if not row.override]:
+        lines.append(f"No key turns off: {', '.join(essential)}. Suspect the installation or the machine.")
+    if "collectives" in essential:
+        lines.append("On GPUs, try NCCL_P2P_DISABLE=1, and see what NCCL_DEBUG=INFO says.")
+    if any(row.detail.startswith("hung") for row in failed):
+        lines.append("If this machine is only slow, raise parallel.timeout.")
+    return "\n".join(lines)
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    numbers = (f"{row.difference.error:.1e}", f"{row.difference.limit:.1e}") if row.difference else ("", "")
+    return row.name, row.result, *numbers, row.detail + (f"; off with {row.override}" if row.override else "")
+
+
+def _by_rank(values: list[str]) -> str:
+    counts = Counter(values)
+    if len(counts) == 1:
+        return values[0]
+    return "\n".join(f"{value} ({count} of {len(values)} ranks)" for value, count in counts.items())
+
+
+def _job(job: Job) -> dict[str, str]:
+    plan, sample, lora = job.plan, job.sample, job.facts.blueprint.lora
+    shapes = [
+        f"{each.layers} x width {each.hidden_size}, {each.heads} heads ({each.kv_heads} KV) of {each.head_size}, "
+        f"feed-forward {each.ffn_size}, vocabulary {each.vocab_size}"
+        for each in (job.shape, sample.blueprint.architecture)
+    ]
+    kind = (f", LoRA of rank {lora[0]}" if lora else "") + ("" if job.facts.builtin else ", own class")
+    return {
+        "layout": f"TP {plan.tp} x DP {plan.replicas}, ZeRO-{plan.zero}, slices {plan.slices}, "
+        f"wire {plan.wire}, {plan.precision}, recompute {plan.recompute}",
+        "job": f"{shapes[0]}; {plan.micro_batch} x {job.config.data.seq_len} tokens{kind}",
+        "sample": f"{shapes[1]}; {sample.rows} x {sample.length} tokens",
+    }

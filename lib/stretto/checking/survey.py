@@ -1,0 +1,45 @@
+"""`stretto.check`: every check that this machine and this job allow."""
+
+import contextlib
+from datetime import timedelta
+
+from stretto.checking import checks, machine
+from stretto.checking.checker import Checker, Row
+from stretto.checking.isolation import Failed, Workers
+from stretto.checking.job import Job
+from stretto.checking.report import report
+from stretto.comm.mesh import Mesh, gather
+from stretto.config import TrainConfig
+from stretto.data import load_tokenizer
+from stretto.planning.blueprint import Blueprint
+from stretto.planning.facts import ModelFacts
+from stretto.planning.hardware import Hardware
+from stretto.runtime.progress import announce
+
+
+def survey(config: TrainConfig) -> list[Row]:
+    """Print the report. This process never starts CUDA, so it outlives whatever the GPU does."""
+    with (
+        Mesh(config.parallel.tp, "cpu", timedelta(seconds=config.parallel.timeout)) as mesh,
+        contextlib.closing(Workers(config, mesh.control)) as workers,
+    ):
+        config, facts = _describe(config)
+        machines, job = gather(machine.software(), mesh.control), None
+        try:
+            hardware, devices = zip(*workers.start(), strict=True)
+        except Failed as failed:
+            rows = [Row("start-up", "FAILED", str(failed))]
+        else:
+            machines = [software | each for software, each in zip(machines, devices, strict=True)]
+            job = Job.of(config, facts, Hardware.weakest(list(hardware)))
+            checker = Checker(job, workers, progress=True)
+            checker.run((*checks.KERNELS, *checks.TRANSFERS))
+            checker.climb(checks.LADDER)
+            rows = checker.rows
+        announce(report(machines, job, rows))
+    return rows
+
+
+def _describe(config: TrainConfig) -> tuple[TrainConfig, ModelFacts]:
+    blueprint = Blueprint.of(config, load_tokenizer(config.tokenizer))
+    return config, ModelFacts.of(blueprint, config.parallel.tp)

@@ -1,0 +1,110 @@
+"""What travels between ranks, against sums that each rank can work out alone."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from stretto.checking.bench import Bench
+from stretto.checking.hazards import late_exchanges
+from stretto.checking.tolerance import FLOORS, Difference, compare, wider
+from stretto.comm import Group
+from stretto.comm.links import Link, all_gather, reduce_scatter
+from stretto.comm.mesh import Mesh, gather
+from stretto.ops import int8
+from stretto.runtime.sizes import round_up
+
+IN_FLIGHT = 3  # exchanges at once
+REPEATS = 5  # of each timed transfer
+
+
+def collectives(bench: Bench) -> Iterator[Difference]:
+    """The library's own, blocking. The terms are small whole numbers, so every sum is exact."""
+    for name, group in _groups(bench.mesh).items():
+        size, rank = group.size(), group.rank()
+        generator = torch.Generator(bench.device).manual_seed(bench.seed)
+        shape = size, bench.job.budget.tokens**2 // size
+        base = torch.randint(100, shape, generator=generator, device=bench.device).float()
+        mine, total = base + rank, size * base + size * (size - 1) // 2
+        reduced, own, joined = mine.clone(), torch.full_like(base[0], math.nan), torch.full_like(base, math.nan)
+        dist.all_reduce(reduced, group=group)
+        reduce_scatter(own, mine.flatten(), group=group)
+        all_gather(joined.view(-1), base[rank], group=group)
+        results = {"all-reduce": (reduced, total), "reduce-scatter": (own, total[rank]), "all-gather": (joined, base)}
+        for what, (found, exact) in results.items():
+            yield from compare(f"{what} over {name}", found, exact, exact, 1e-7)
+
+
+def rates(bench: Bench) -> Iterator[str]:
+    """Bus rates as nccl-tests defines them: a ring among n ranks sends (n - 1) / n of the bytes, or twice."""
+    values = 16 * bench.job.budget.tokens**2
+    x = torch.rand(values, device=bench.device)
+    seconds = _time(bench, partial(torch.empty_like(x).copy_, x))
+    yield f"copy in a rank's memory: {2 * x.nbytes / seconds / 1e9:.3g} GB/s, read and written"
+    for name, group in _groups(bench.mesh).items():
+        size = group.size()
+        whole = x[: values // size * size]
+        part, sent = whole[: values // size].clone(), whole.nbytes * (size - 1) / size / 1e9
+        transfers = {
+            "all-reduce": (2 * sent, partial(dist.all_reduce, whole, group=group)),
+            "reduce-scatter": (sent, partial(reduce_scatter, part, whole, group=group)),
+            "all-gather": (sent, partial(all_gather, whole, part, group=group)),
+        }
+        found = ", ".join(f"{what} {size / _time(bench, work):.3g}" for what, (size, work) in transfers.items())
+        yield f"bus of {name}, in GB/s: {found}"
+
+
+def _time(bench: Bench, work: Callable[[], object]) -> float:
+    """Seconds for one call on the slowest rank."""
+    synchronize = torch.get_device_module(bench.device).synchronize
+    work()
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(REPEATS):
+        work()
+    synchronize()
+    return max(gather(time.perf_counter() - start, bench.mesh.control)) / REPEATS
+
+
+def _groups(mesh: Mesh) -> dict[str, ProcessGroup]:
+    groups = {f"TP {mesh.tp}": mesh.tp_group, f"DP {mesh.replicas}": mesh.dp_group}
+    return {name: group for name, group in groups.items() if group is not None}
+
+
+def side_stream(bench: Bench) -> Iterator[Difference]:
+    yield from _exchanges(bench, "exact", background=True)
+
+
+def int8_wire(bench: Bench) -> Iterator[Difference]:
+    yield from _exchanges(bench, "int8", background=bool(bench.job.plan.exchange_overlap))
+
+
+@torch.no_grad()
+def _exchanges(bench: Bench, wire: str, background: bool) -> list[Difference]:
+    """Several late exchanges at once, in the tensor-parallel group or else among the replicas."""
+    group, dtype = Group(bench.mesh.tp_group or bench.mesh.dp_group), bench.dtype
+    shape = round_up(bench.length, group.size), bench.job.shape.hidden_size
+
+    def term(exchange: int, rank: int) -> Tensor:
+        generator = torch.Generator(bench.device).manual_seed(bench.seed + exchange + IN_FLIGHT * rank)
+        return torch.randn(shape, generator=generator, device=bench.device).to(dtype)
+
+    def sent(x: Tensor) -> Tensor:
+        return int8.decode(int8.encode(x), x.shape[-1], dtype) if wire == "int8" else x
+
+    link = Link(group, wire, background)
+    with late_exchanges():
+        waits = [link.start(term(i, group.rank), lambda x: (2 * x, None), dtype, "") for i in range(IN_FLIGHT)]
+        found = [wait()[0].clone() for wait in waits]  # the copy reads each result at once
+    differences: list[Difference] = []
+    for index, result in enumerate(found):
+        plain, exact = torch.zeros_like(result), torch.zeros_like(result, dtype=wider(dtype))
+        for x in map(partial(term, index), range(group.size)):
+            plain, exact = plain + sent(x), exact + x
+        differences += compare("exchanged sum", result, sent(2 * plain), 2 * exact, FLOORS[dtype])
+    return differences

@@ -1,0 +1,80 @@
+"""The process in which checks run, one for each rank. It takes orders until it is killed."""
+
+import faulthandler
+import os
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any
+
+import torch.distributed as dist
+
+from stretto.checking import machine
+from stretto.checking.bench import Bench, Finding
+from stretto.checking.job import Job
+from stretto.comm.mesh import Mesh, build_mesh
+from stretto.planning.hardware import Hardware
+from stretto.runtime.launch import choose_device
+
+
+@dataclass
+class Worker:
+    """An order is a function of this. Its result is the reply."""
+
+    mesh: Mesh | None = None
+    kept: dict[Any, Any] = field(default_factory=dict)
+
+    def join(
+        self, device_name: str, tp: int, seconds: float, place: tuple[str, int, int, int] | None
+    ) -> tuple[Hardware, dict[str, str]]:
+        """Form a world with the other ranks' workers. `place` is its host, port, this rank and its size."""
+        device, timeout = choose_device(device_name), timedelta(seconds=seconds)
+        if place:
+            host, port, rank, world = place
+            store = dist.TCPStore(host, port, timeout=timeout)
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
+        self.mesh = build_mesh(device_name, tp, seconds)
+        return Hardware.of(device, self.mesh.world), machine.devices(device)
+
+    def check(self, run: Callable[[Bench], Iterable[Finding]], job: Job, seed: int) -> list[Finding]:
+        assert self.mesh
+        return Bench(job, self.mesh, seed, self.kept).run(run)
+
+
+@dataclass
+class Raised:
+    """The reply to an order that ended in an exception."""
+
+    kinds: list[str]  # the names of its class and of that class's bases
+    message: str
+
+
+def serve() -> None:
+    """Answer orders on the connection whose descriptor is the process's argument."""
+    faulthandler.enable()
+    connection, worker = Connection(int(sys.argv[1])), Worker()
+    orders: SimpleQueue[bytes] = SimpleQueue()
+
+    def listen() -> None:
+        """A thread, so that even a worker that hangs ends with its rank."""
+        try:
+            while True:
+                orders.put(connection.recv_bytes())
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            reply = pickle.loads(orders.get())(worker)
+        except Exception as error:
+            traceback.print_exc()
+            reply = Raised([kind.__name__ for kind in type(error).__mro__], str(error))
+        connection.send(reply)
