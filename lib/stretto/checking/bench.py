@@ -11,6 +11,7 @@ from stretto.checking.hazards import poisoned_memory
 from stretto.checking.job import Job
 from stretto.checking.tolerance import Difference
 from stretto.comm.mesh import Mesh
+from stretto.planning.kernels import kernels_of
 
 Finding = Difference | str  # a text is a line for the report
 
@@ -45,5 +46,5 @@ class Bench:
     def run(self, check: Callable[["Bench"], Iterable[Finding]]) -> list[Finding]:
         """Run a check with the job's kernels. It overwrites the process's random state."""
         torch.manual_seed(self.seed + self.mesh.rank)
-        with poisoned_memory(self.device):
+        with kernels_of(self.job.plan), poisoned_memory(self.device):
             return list(check(self))

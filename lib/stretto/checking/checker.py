@@ -58,7 +58,7 @@ class Checker:
             self.rows.append(self.attempt(check, job))
 
     def remaining_job(self, check: Check | None = None) -> Job:
-        """The job without the paths that have failed. A `check` that shares an override still gets its turn."""
+        """The job without the paths that have failed. A `check` keeps its own path on."""
         own = check.switch(self.job.plan).override if check else None
         return self.job.having(override for override in overrides(self.rows) if override != own)
 

@@ -47,7 +47,9 @@ def _several_ranks(plan: Plan) -> Switch:
 
 def _side_stream(plan: Plan) -> FastPath | Switch:
     """Without tensor parallelism, the replicas try it."""
-    return plan.exchange_overlap if plan.tp > 1 else _several_ranks(plan)._replace(override="parallel.slices=1")
+    return (
+        plan.exchange_overlap if plan.tp > 1 else _several_ranks(plan)._replace(override="parallel.slices=1")
+    )
 
 
 def _fp8(plan: Plan) -> Switch:
@@ -78,7 +80,12 @@ _LINKED = ("collectives",)
 KERNELS = (
     Check("attention: whole rows", attention.whole_rows, _fused),
     Check("attention: packed", attention.packed, _fused),
-    Check("attention: continuing slice", attention.continuing, _fused, lambda job: job.plan.tp > 1 or job.plan.slices > 1),
+    Check(
+        "attention: continuing slice",
+        attention.continuing,
+        _fused,
+        lambda job: job.plan.tp > 1 or job.plan.slices > 1,
+    ),
     Check("attention: window", attention.windowed, _fused, lambda job: job.shape.window),
     Check("attention: dropout", attention.dropped, _fused, lambda job: job.shape.attention_dropout),
     Check("matmul", kernels.matmul),

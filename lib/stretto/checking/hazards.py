@@ -40,7 +40,7 @@ def poisoned_memory(device: torch.device) -> Iterator[None]:
 
 
 def poison_gpu(device: torch.device) -> None:
-    """Leave the allocator's cache full of poison. It serves tensors of up to 1 MiB from a pool of their own."""
+    """Leave the allocator's cache full of poison. Tensors of up to 1 MiB have a pool of their own."""
     gc.collect()
     torch.cuda.empty_cache()
     sizes = [torch.cuda.mem_get_info(device)[0] // 4, *[2**20] * 64]

@@ -58,7 +58,11 @@ class Workers:
         """Returns what each rank's `Worker.join` does."""
         self.process, parallel = _Process(), self.config.parallel
         join = partial(
-            Worker.join, device_name=self.config.device, tp=parallel.tp, seconds=parallel.timeout, place=self._meet()
+            Worker.join,
+            device_name=self.config.device,
+            tp=parallel.tp,
+            seconds=parallel.timeout,
+            place=self._meet(),
         )
         try:
             return self.ask(join, parallel.timeout)
@@ -171,4 +175,6 @@ class _Process:
             code = self.process.wait(10)
         except subprocess.TimeoutExpired:
             return Failure("crashed", "the process does not end")
-        return Failure("crashed", f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}")
+        return Failure(
+            "crashed", f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+        )

@@ -48,7 +48,10 @@ class Sample:
         """It has the job's own widths and micro-batch if they fit. The run then reuses what is compiled."""
         shape, no_dropout = blueprint.architecture, dict.fromkeys(FREE_OF_WEIGHTS, 0.0)
         shape = replace(
-            shape, layers=min(shape.layers, BLOCKS), vocab_size=min(shape.vocab_size, VOCABULARY), **no_dropout
+            shape,
+            layers=min(shape.layers, BLOCKS),
+            vocab_size=min(shape.vocab_size, VOCABULARY),
+            **no_dropout,
         )
         assert config.data.seq_len
         sample = cls(Blueprint(shape, lora=blueprint.lora), plan.micro_batch, config.data.seq_len)
@@ -59,7 +62,9 @@ class Sample:
     def _cut_down(self, plan: Plan, budget: Budget) -> "Sample":
         """The next smaller sample, or this one if it fits."""
         shape, facts = self.blueprint.architecture, ModelFacts.of(self.blueprint, plan.tp)
-        plainest = replace(plan, zero=0, offload=False, deepspeed=False, recompute="none", micro_batch=self.rows)
+        plainest = replace(
+            plan, zero=0, offload=False, deepspeed=False, recompute="none", micro_batch=self.rows
+        )
         needs = memory(facts, plainest, self.length)
         parameters = facts.parameters.local_trained + facts.parameters.local_frozen
         # Beside the engine lie the references' weights and gradients. A graph keeps its own activations.
@@ -100,7 +105,9 @@ class Job:
     sample: Sample
 
     @classmethod
-    def of(cls, config: TrainConfig, facts: ModelFacts, hardware: Hardware, budget: Budget | None = None) -> "Job":
+    def of(
+        cls, config: TrainConfig, facts: ModelFacts, hardware: Hardware, budget: Budget | None = None
+    ) -> "Job":
         budget, plan = budget or Budget.of(hardware), make_plan(config, facts, hardware)
         return cls(config, facts, hardware, budget, Sample.of(config, facts.blueprint, plan, budget))
 

@@ -121,7 +121,9 @@ def softmax_statistics(bench: Bench) -> Iterator[Difference]:
     logits, columns = _logits(bench)
     log_sums, picked = softmax.statistics(logits, columns)
     floor, here = FLOORS[torch.float32], columns >= 0
-    yield from compare("log-sum-exp", log_sums, logits.float().logsumexp(1), logits.double().logsumexp(1), floor)
+    yield from compare(
+        "log-sum-exp", log_sums, logits.float().logsumexp(1), logits.double().logsumexp(1), floor
+    )
     expected = logits.gather(1, columns.clamp(min=0)[:, None])[:, 0].float().exp() * here
     yield from compare("target's logit", picked.exp(), expected, expected, floor)
 
@@ -160,7 +162,9 @@ def head(bench: Bench) -> Iterator[Difference]:
     targets = targets.where(targets >= 0, -100)
     scale = torch.tensor(1 / tokens, device=bench.device)
 
-    def fast(x: Tensor, weight: Tensor, bias: Tensor | None = None, into: GradientSum | None = None) -> Tensor:
+    def fast(
+        x: Tensor, weight: Tensor, bias: Tensor | None = None, into: GradientSum | None = None
+    ) -> Tensor:
         return linear_cross_entropy(x, weight, bias, targets, 0, None, into)
 
     def reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

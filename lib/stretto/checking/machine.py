@@ -17,7 +17,9 @@ from stretto.planning.hardware import GIB
 PACKAGES = ("stretto", "triton", "deepspeed")
 _DRIVER = Path("/proc/driver/nvidia/version")
 # The variables that change which kernels and transports run, but not those that name a place.
-_SETTING = re.compile(r"(NCCL|TORCH_NCCL|TORCHINDUCTOR|TORCHDYNAMO|TRITON|CUBLAS|PYTORCH)_|NVIDIA_TF32|CUDA_LAUNCH")
+_SETTING = re.compile(
+    r"(NCCL|TORCH_NCCL|TORCHINDUCTOR|TORCHDYNAMO|TRITON|CUBLAS|PYTORCH)_|NVIDIA_TF32|CUDA_LAUNCH"
+)
 _PLACE = re.compile(r"DIR|FILE|PATH|HOME|HOST|ADDR|_ID$|TOKEN|KEY|VERSION|DEBUG")
 
 
@@ -55,7 +57,7 @@ def devices(device: torch.device) -> dict[str, str]:
     pairs = list(itertools.permutations(range(torch.cuda.device_count()), 2))
     direct = sum(torch.cuda.can_device_access_peer(*pair) for pair in pairs) // 2
     return {
-        "device": f"{card.name}, {card.total_memory / GIB:.0f} GiB, compute capability {card.major}.{card.minor}",
+        "device": f"{card.name}, {card.total_memory / GIB:.0f} GiB, capability {card.major}.{card.minor}",
         "libraries": f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}",
         "peer access": f"{direct} of a node's {len(pairs) // 2} pairs of cards" if pairs else "one card",
     }

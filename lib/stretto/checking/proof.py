@@ -35,7 +35,8 @@ def prove(config: TrainConfig, facts: ModelFacts, hardware: Hardware, mesh: Mesh
         rows = _run(job, workers)
     if failed := [row for row in rows if row.failed]:
         raise StrettoError(
-            f"A fast path is wrong on this machine, so nothing was trained.\n\n{table(failed)}\n\n{verdict(rows)}\n"
+            "A fast path fails on this machine, so the job stops before its first step.\n\n"
+            f"{table(failed)}\n\n{verdict(rows)}\n"
             "For a bug report, run the same command with stretto.check in the place of stretto.train. "
             "train.prove=false trains without this comparison."
         )
@@ -64,7 +65,9 @@ def _run(job: Job, workers: Workers) -> list[Row]:
 
 def _key(job: Job, mesh: Mesh) -> str:
     """All that a verdict depends on. The length of the run, its data and its weights are not among it."""
-    machines = gather(cache.key(machine.software(), machine.devices(mesh.device), _source_digest()), mesh.control)
+    machines = gather(
+        cache.key(machine.software(), machine.devices(mesh.device), _source_digest()), mesh.control
+    )
     plan = replace(job.plan, micro_batches=min(job.plan.micro_batches, 2))
     return cache.key(sorted(set(machines)), repr((plan, job.shape, job.sample, job.facts.builtin)))
 

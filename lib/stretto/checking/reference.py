@@ -37,7 +37,7 @@ def build_sample(bench: Bench, **options: Any) -> GPT:
 
 def name_of(shard: Shard) -> str:
     """Key and value heads that several ranks share are a second shard of one logical tensor."""
-    return f"{shard.name} (shared heads)" if shard.holders and not shard.is_replicated else shard.name
+    return f"{shard.name} (shared heads)" if shard.holders and shard.local_shape != shard.shape else shard.name
 
 
 def draw_batches(bench: Bench) -> list[Batch]:
@@ -48,7 +48,9 @@ def draw_batches(bench: Bench) -> list[Batch]:
     shape, batches = (sample.rows, sample.length), []
     for _ in range(min(bench.job.plan.micro_batches, 2)):
         ids = torch.randint(sample.blueprint.architecture.vocab_size, shape, generator=generator)
-        masked = (torch.arange(sample.length) + torch.randint(3, (sample.rows, 1), generator=generator)) % 3 == 2
+        masked = (
+            torch.arange(sample.length) + torch.randint(3, (sample.rows, 1), generator=generator)
+        ) % 3 == 2
         masked[:, -1] = False
         cuts = torch.randint(max(sample.length - 1, 1), (sample.rows, 2), generator=generator)
         rows = torch.arange(0, ids.numel() + 1, sample.length)
@@ -99,7 +101,9 @@ class Reference:
     def _run(self, dtype: torch.dtype, **options: Any) -> Results:
         model = build_sample(self.bench, slices=1, **options).to(dtype)
         materialize(model, self.fill, self.bench.device)
-        trained = {name_of(shard): shard.parameter for shard in shards(model) if shard.parameter.requires_grad}
+        trained = {
+            name_of(shard): shard.parameter for shard in shards(model) if shard.parameter.requires_grad
+        }
         wide = torch.promote_types(dtype, torch.float32)
         sums = {name: torch.zeros_like(parameter, dtype=wide) for name, parameter in trained.items()}
         losses = []

@@ -14,7 +14,9 @@ def report(machines: Sequence[dict[str, str]], job: Job | None, rows: Sequence[R
     lines = {heading: _by_rank([each.get(heading, "none") for each in machines]) for heading in machines[0]}
     lines["measured"] = "\n".join(note for row in rows for note in row.notes)
     lines |= _job(job) if job else {}
-    head = [key.ljust(INDENT) + text.replace("\n", "\n" + INDENT * " ") for key, text in lines.items() if text]
+    head = [
+        key.ljust(INDENT) + text.replace("\n", "\n" + INDENT * " ") for key, text in lines.items() if text
+    ]
     return "\n".join([*head, "", table(rows), "", verdict(rows)])
 
 
@@ -55,8 +57,8 @@ def _by_rank(values: list[str]) -> str:
 def _job(job: Job) -> dict[str, str]:
     plan, sample, lora = job.plan, job.sample, job.facts.blueprint.lora
     shapes = [
-        f"{each.layers} x width {each.hidden_size}, {each.heads} heads ({each.kv_heads} KV) of {each.head_size}, "
-        f"feed-forward {each.ffn_size}, vocabulary {each.vocab_size}"
+        f"{each.layers} x width {each.hidden_size}, {each.heads} heads ({each.kv_heads} KV) "
+        f"of {each.head_size}, feed-forward {each.ffn_size}, vocabulary {each.vocab_size}"
         for each in (job.shape, sample.blueprint.architecture)
     ]
     kind = (f", LoRA of rank {lora[0]}" if lora else "") + ("" if job.facts.builtin else ", own class")

@@ -50,7 +50,9 @@ def step(bench: Bench) -> Iterator[Finding]:
         engine.accumulate(_batches_like(reference.batches, model, bench), 2 * reference.scale)
         engine.step(0.0)
     graphs: Any = getattr(engine, "graphs", None)
-    if plan.graphs and not graphs.training.graphs:
+    if plan.graphs and graphs.training.has_room is False:
+        yield "CUDA graphs were not tried: the GPU has no room for them, so training will have none either"
+    elif plan.graphs and not graphs.training.graphs:
         yield Difference("no graph was captured", math.inf, 1.0)
     _scale_weights(engine, -2.0)
     if bench.mesh.replica % 2:  # the others' collectives then end late, so that a missing wait shows
@@ -88,7 +90,11 @@ def _whole(engine: Engine, kind: str) -> Results:
     """That kind of state for each trained parameter of this rank, with the other replicas' parts of it."""
     mesh, parts, found = engine.mesh, [part for part in engine.parts() if part.kind == kind], {}
     for shard in (shard for shard in engine.shards if shard.parameter.requires_grad):
-        own = [(slice(p.start, p.start + len(p.values)), p.values) for p in parts if p.shard.parameter is shard.parameter]
+        own = [
+            (slice(p.start, p.start + len(p.values)), p.values)
+            for p in parts
+            if p.shard.parameter is shard.parameter
+        ]
         values = torch.full((math.prod(shard.local_shape),), -math.inf, device=mesh.device)
         for place, part in own:
             values[place] = part

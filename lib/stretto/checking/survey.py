@@ -23,7 +23,7 @@ def survey(config: TrainConfig) -> list[Row]:
         Mesh(config.parallel.tp, "cpu", timedelta(seconds=config.parallel.timeout)) as mesh,
         contextlib.closing(Workers(config, mesh.control)) as workers,
     ):
-        config, facts = _describe(config)
+        config, facts = describe(config)
         machines, job = gather(machine.software(), mesh.control), None
         try:
             hardware, devices = zip(*workers.start(), strict=True)
@@ -40,6 +40,6 @@ def survey(config: TrainConfig) -> list[Row]:
     return rows
 
 
-def _describe(config: TrainConfig) -> tuple[TrainConfig, ModelFacts]:
+def describe(config: TrainConfig) -> tuple[TrainConfig, ModelFacts]:
     blueprint = Blueprint.of(config, load_tokenizer(config.tokenizer))
     return config, ModelFacts.of(blueprint, config.parallel.tp)

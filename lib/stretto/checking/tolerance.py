@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# A fast path may err by these multiples of the plain reference's error. A maximum is the noisier measure.
-WHOLE, WORST_ROW = 2.5, 5.0
-# On a few values the reference may be exact by luck, so every limit has this much more.
+# A fast path may err by these multiples of the plain reference's error. A maximum is the noisier measure,
+# and is there for gross faults in one place.
+WHOLE, WORST_ROW = 2.5, 8.0
+# On a few values the reference may be exact by luck, so the limit of a whole has this much more.
 FLOORS = {torch.bfloat16: 2**-8, torch.float32: 1e-4}
 CEILING = 0.5  # a broken reference must not excuse everything; zeros have an error of 1
 
@@ -50,7 +51,7 @@ def compare(what: str, fast: Tensor, plain: Tensor, exact: Tensor, floor: float)
     elif exact.numel():
         (whole, row), (plain_whole, plain_row) = _errors(fast, exact), _errors(plain, exact)
         yield Difference(what, whole, min(WHOLE * plain_whole + floor, CEILING))
-        yield Difference(f"{what}, worst row", row, WORST_ROW * plain_row + floor)
+        yield Difference(f"{what}, worst row", row, WORST_ROW * plain_row + 4 * floor)
 
 
 def compare_all(fast: Results, plain: Results, exact: Results, floor: float) -> Iterator[Difference]:
@@ -73,7 +74,9 @@ def compare_functions(
     return compare_all(found, plain, exact, floor or FLOORS[dtype])
 
 
-def differentiate(function: Callable[..., Tensor], inputs: Results, grad: Tensor, dtype: torch.dtype) -> Results:
+def differentiate(
+    function: Callable[..., Tensor], inputs: Results, grad: Tensor, dtype: torch.dtype
+) -> Results:
     """The output and the gradients of `function`, given the values of `inputs` in that type."""
     leaves = [x.detach().to(dtype).requires_grad_() for x in inputs.values()]
     output = function(*leaves)

@@ -31,11 +31,19 @@ def collectives(bench: Bench) -> Iterator[Difference]:
         shape = size, bench.job.budget.tokens**2 // size
         base = torch.randint(100, shape, generator=generator, device=bench.device).float()
         mine, total = base + rank, size * base + size * (size - 1) // 2
-        reduced, own, joined = mine.clone(), torch.full_like(base[0], math.nan), torch.full_like(base, math.nan)
+        reduced, own, joined = (
+            mine.clone(),
+            torch.full_like(base[0], math.nan),
+            torch.full_like(base, math.nan),
+        )
         dist.all_reduce(reduced, group=group)
         reduce_scatter(own, mine.flatten(), group=group)
         all_gather(joined.view(-1), base[rank], group=group)
-        results = {"all-reduce": (reduced, total), "reduce-scatter": (own, total[rank]), "all-gather": (joined, base)}
+        results = {
+            "all-reduce": (reduced, total),
+            "reduce-scatter": (own, total[rank]),
+            "all-gather": (joined, base),
+        }
         for what, (found, exact) in results.items():
             yield from compare(f"{what} over {name}", found, exact, exact, 1e-7)
 
@@ -55,7 +63,9 @@ def rates(bench: Bench) -> Iterator[str]:
             "reduce-scatter": (sent, partial(reduce_scatter, part, whole, group=group)),
             "all-gather": (sent, partial(all_gather, whole, part, group=group)),
         }
-        found = ", ".join(f"{what} {size / _time(bench, work):.3g}" for what, (size, work) in transfers.items())
+        found = ", ".join(
+            f"{what} {size / _time(bench, work):.3g}" for what, (size, work) in transfers.items()
+        )
         yield f"bus of {name}, in GB/s: {found}"
 
 
@@ -99,7 +109,9 @@ def _exchanges(bench: Bench, wire: str, background: bool) -> list[Difference]:
 
     link = Link(group, wire, background)
     with late_exchanges():
-        waits = [link.start(term(i, group.rank), lambda x: (2 * x, None), dtype, "") for i in range(IN_FLIGHT)]
+        waits = [
+            link.start(term(i, group.rank), lambda x: (2 * x, None), dtype, "") for i in range(IN_FLIGHT)
+        ]
         found = [wait()[0].clone() for wait in waits]  # the copy reads each result at once
     differences: list[Difference] = []
     for index, result in enumerate(found):
