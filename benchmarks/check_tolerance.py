@@ -67,8 +67,14 @@ def main():
             rows.append((preset, seeds, name, f"{nearest.ratio:.2f}", nearest.what, f"{widest:.1%}"))
             failed |= nearest.ratio > 1
         print(f"{preset}: {seeds} seeds", file=sys.stderr, flush=True)
-    print(table(("preset", "seeds", "check", "worst error / limit", "in", "widest limit of a whole tensor"), rows))
-    print(f"\nThe worst ratio is {max(float(row[3]) for row in rows):.2f} on torch {torch.__version__}; above 1 fails.")
+    print(
+        table(
+            ("preset", "seeds", "check", "worst error / limit", "in", "widest limit of a whole tensor"), rows
+        )
+    )
+    print(
+        f"\nThe worst ratio is {max(float(row[3]) for row in rows):.2f} on torch {torch.__version__}; above 1 fails."
+    )
     sys.exit(failed)
 
 

@@ -53,19 +53,19 @@ class Checker:
         """Run each check with the later ones' paths turned off."""
         for index, check in enumerate(ladder):
             job = self.remaining_job()
-            for later in reversed(ladder[index + 1 :]):
-                job = job.having([later.switch(job.plan).override])
+            # Twice, because turning one path off can turn another on: DeepSpeed's engine rules out graphs.
+            for later in [*reversed(ladder[index + 1 :])] * 2:
+                job = job.having([later.override(job)])
             self.rows.append(self.attempt(check, job))
 
     def remaining_job(self, check: Check | None = None) -> Job:
         """The job without the paths that have failed. A `check` keeps its own path on."""
-        own = check.switch(self.job.plan).override if check else None
+        own = check.override(self.job) if check else None
         return self.job.having(override for override in overrides(self.rows) if override != own)
 
     def attempt(self, check: Check, job: Job) -> Row:
-        switch = check.switch(job.plan)
-        if switch.off_because:
-            return Row(check.name, "off", switch.off_because)
+        if reason := check.switch(job.plan).off_because:
+            return Row(check.name, "off", reason)
         if broken := [row.name for row in self.rows if row.failed and row.name in check.needs]:
             return Row(check.name, "skipped", f"it needs {broken[0]}")
         if self.progress and self.workers.rank == 0:
@@ -74,7 +74,7 @@ class Checker:
         try:
             findings = self.workers.ask(order, check.patience * TIME_SHARE * job.config.parallel.timeout)
         except Failed as failed:
-            return Row(check.name, "FAILED", anonymous(str(failed)), override=switch.override)
+            return Row(check.name, "FAILED", anonymous(str(failed)), override=check.override(job))
         notes = tuple(note for note in findings[0] if isinstance(note, str))
         by_rank = {
             rank: worst(*differences)
@@ -86,7 +86,7 @@ class Checker:
         difference = worst(*by_rank.values())
         if wrong := [rank for rank, each in by_rank.items() if each.ratio > 1]:
             detail = f"differs{name_ranks(wrong, len(findings))}: {difference.what}"
-            return Row(check.name, "FAILED", detail, difference, switch.override, notes)
+            return Row(check.name, "FAILED", detail, difference, check.override(job), notes)
         return Row(check.name, "ok", difference.what, difference, notes=notes)
 
 

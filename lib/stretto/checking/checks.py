@@ -27,6 +27,12 @@ class Check:
     needs: tuple[str, ...] = ()  # it is skipped once one of these has failed
     patience: float = 1.0  # its time limit, as a multiple of the usual one
 
+    def override(self, job: Job) -> str:
+        """What turns this path off, if it is on and anything does. A user's class may ignore a key."""
+        switch = self.switch(job.plan)
+        stays_on = self.used(job) and not self.switch(job.having([switch.override]).plan).off_because
+        return "" if switch.off_because or stays_on else switch.override
+
 
 def _unless(applies: object, reason: str, override: str = "") -> Switch:
     return Switch(override, None if applies else reason)
@@ -38,7 +44,7 @@ def _triton(plan: Plan) -> FastPath | Switch:
 
 
 def _accumulation(plan: Plan) -> FastPath | Switch:
-    return plan.matmul_accumulation or Switch()
+    return plan.matmul_accumulation if plan.hardware.device == "cuda" else Switch()
 
 
 def _several_ranks(plan: Plan) -> Switch:

@@ -37,7 +37,9 @@ def build_sample(bench: Bench, **options: Any) -> GPT:
 
 def name_of(shard: Shard) -> str:
     """Key and value heads that several ranks share are a second shard of one logical tensor."""
-    return f"{shard.name} (shared heads)" if shard.holders and shard.local_shape != shard.shape else shard.name
+    return (
+        f"{shard.name} (shared heads)" if shard.holders and shard.local_shape != shard.shape else shard.name
+    )
 
 
 def draw_batches(bench: Bench) -> list[Batch]:

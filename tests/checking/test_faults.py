@@ -1,0 +1,247 @@
+"""Planted faults are caught and named, and the other paths still report."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+from stretto.checking import checks, hazards
+from stretto.checking.tolerance import FLOORS, compare, compare_functions, worst
+from stretto.comm import links
+from stretto.comm.mesh import Mesh
+from stretto.ops import cross_entropy, int8
+from stretto.ops.cpu import attention as cpu_attention
+from stretto.ops.cpu import softmax as cpu_softmax
+from stretto.overlap import steps
+from stretto.overlap.gradients import WeightGradients
+from stretto.planning.hardware import Hardware
+from stretto.runtime.capture import Recorder
+from stretto.training import graphs
+from stretto.training.engines import base, flat, reducer
+from tests.checking.tools import CPU, altering, attention_gradient_off, checked, failures, job_of
+from tests.ranks import DEVICE, WORLD
+from tests.streams import simulated_streams
+from tests.training.test_graphs import on_tape
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the faults are planted in the CPU's kernels")
+
+BF16 = "train.precision=bf16"
+FUSED = ["attention: whole rows", "attention: packed", "attention: continuing slice", "attention: window"]
+LADDER = [check.name for check in checks.LADDER]
+A_GPU = Hardware.described(1, 80)  # a plan for it has graphs and fp8, wherever it then runs
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("index", range(3))
+def test_an_attention_gradient_that_is_5_percent_off(precision, index):
+    with attention_gradient_off(index):
+        rows = checked(job_of(f"train.precision={precision}"), *FUSED, "norm", ladder=LADDER[:1])
+    assert failures(rows) == dict.fromkeys(FUSED, "train.fused_attention=false")
+    assert all(f"gradient of {'qkv'[index]}" in rows[name].detail for name in FUSED)
+    assert rows["norm"].result == rows["engine: stage 0"].result == "ok"
+
+
+def test_a_small_gradient_cannot_hide_beside_large_ones():
+    inputs = {"large": torch.randn(64, 64).bfloat16(), "small": torch.randn(64).bfloat16()}
+
+    def layer(large, small, slope=1.0):
+        return large * 1000 + (small.detach() + slope * (small - small.detach())) / 1000
+
+    found = compare_functions(lambda *x: layer(*x, 1.05), layer, inputs, torch.randn(64, 64).bfloat16())
+    assert {each.what for each in found if each.ratio > 1} == {"gradient of small"}
+
+
+def test_one_wrong_token_cannot_hide_among_thousands():
+    exact = torch.randn(20000, 16)
+    wrong = exact.bfloat16().index_fill(0, torch.tensor(77), 0)
+    whole, row = compare("x", wrong, exact.bfloat16(), exact, FLOORS[torch.bfloat16])
+    assert whole.ratio < 1 < row.ratio
+
+
+@pytest.mark.parametrize("plain", [0.0, math.nan])
+def test_a_broken_reference_excuses_nothing(plain):
+    exact = torch.randn(8, 8)
+    assert worst(*compare("x", exact * 0, exact * plain, exact, 1e-4)).ratio > 1
+
+
+def test_one_weights_gradient_that_is_5_percent_off_in_a_whole_bf16_step():
+    multiply = WeightGradients._multiply
+
+    def too_large(queue, parts, grad, x):
+        multiply(queue, parts, grad * 1.05 if parts[0].shape == (48, 48) else grad, x)
+
+    with mock.patch.object(WeightGradients, "_multiply", too_large):
+        (row,) = checked(job_of(BF16), ladder=["deferred weight gradients"]).values()
+    assert row.failed and "attention.out.weight" in row.detail
+
+
+def in_place(function, spoil):
+    """`function`, after which `spoil` changes its first argument."""
+    return lambda first, *rest, **options: (function(first, *rest, **options), spoil(first))[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("softmax: gradient", altering(cpu_softmax, "_exp_", lambda x: x.mul_(1.05))),
+        ("softmax: statistics", altering(cpu_softmax, "_exp_", lambda x: x.mul_(1.05))),
+        ("fused head", altering(cross_entropy, "_scaled", lambda x: x * 1.05)),
+        ("AdamW", mock.patch.object(torch, "_fused_adamw_", in_place(torch._fused_adamw_, lambda p: p[0].mul_(1.001)))),
+        ("int8: codec", mock.patch.object(int8, "decode_sum", lambda packets, n: int8.decode(packets[0], n, torch.float32))),
+        ("matmul: fp8", altering(torch, "_scaled_mm", lambda x: x * 1.05)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)  # fmt: skip
+def test_each_kernel_passes_until_it_is_spoilt(name, fault):
+    job = job_of("train.precision=fp8", "parallel.wire=int8", "model.vocab_size=4100", hardware=A_GPU)
+    assert checked(job, name)[name].result == "ok"
+    with fault:
+        assert checked(job, name)[name].failed
+
+
+def test_an_update_that_never_reaches_the_bf16_weights():
+    update = base.Engine._update
+    with mock.patch.object(
+        base.Engine, "_update", lambda e, part, grad, _, *rest: update(e, part, grad, None, *rest)
+    ):
+        rows = checked(job_of(BF16), ladder=LADDER[:2])
+    assert "updated" in rows["engine: stage 0"].detail
+    assert rows["deferred weight gradients"].result == "skipped"
+
+
+def test_output_that_is_never_written():
+    """The kernel leaves out the gradients of keys that no query sees. In fresh memory they would be right."""
+
+    def unseen_keys_unwritten(grads):
+        dq, dk, dv = grads
+        return dq, dk.where(dk.any(-1, keepdim=True), torch.empty_like(dk)), dv
+
+    with altering(cpu_attention, "sum_gradients", unseen_keys_unwritten):
+        row = checked(job_of(BF16), "attention: continuing slice")["attention: continuing slice"]
+    assert row.failed and math.isnan(row.difference.error) and "gradient of k" in row.detail
+
+
+def test_dropout_that_draws_another_mask_in_backward():
+    honest = cpu_attention.attention_tiles.backward
+
+    def other_mask(*arguments):
+        return honest(*arguments[:6], arguments[6] + 1, *arguments[7:])
+
+    with mock.patch.object(cpu_attention.attention_tiles, "backward", other_mask):
+        rows = checked(job_of(BF16), "attention: packed", "attention: dropout")
+    assert list(failures(rows)) == ["attention: dropout"]
+
+
+@pytest.mark.parametrize("stale", [None, "ids", "offsets", "last target"])
+def test_a_stale_graph_input(stale):
+    sums, copy = [], graphs.copy_each_
+
+    def copy_most(static, new):
+        left_out = {
+            "ids": static[0],
+            "offsets": next(x for x in static if x.dtype == torch.int32),
+            "last target": static[-1],
+        }.get(stale)
+        copy(
+            *map(
+                list,
+                zip(*((a, b) for a, b in zip(static, new, strict=True) if a is not left_out), strict=True),
+            )
+        )
+
+    with (
+        altering(flat.FlatEngine, "_allocate", lambda bucket: sums.append(bucket.grads) or bucket),
+        on_tape(sums),
+        mock.patch.object(graphs, "copy_each_", copy_most),
+    ):
+        rows = checked(job_of("train.compile=false", hardware=A_GPU), ladder=[LADDER[0], "CUDA graphs"])
+    assert rows["engine: stage 0"].result == "ok"
+    assert (rows["CUDA graphs"].result, rows["CUDA graphs"].override) == (
+        ("FAILED", "train.graphs=false") if stale else ("ok", "")
+    )
+
+
+def test_a_fault_in_compiled_code_is_not_blamed_on_the_graphs_above_it():
+    def miscompiled(backend):
+        return lambda *arguments: ((result := steps._run(*arguments))[0] * 1.05, *result[1:])
+
+    with (
+        mock.patch.object(steps, "_compiled", miscompiled),
+        mock.patch.object(Recorder, "has_room", lambda _: False),
+    ):
+        rows = checked(job_of(hardware=A_GPU), ladder=[LADDER[0], "compilation", "CUDA graphs"])
+    assert failures(rows) == {"compilation": "train.compile=false"}
+    assert "no room" in rows["CUDA graphs"].notes[0]
+
+
+def _without_waiting_for_the_exchange(link, x, middle, dtype, name, honest=links.Link._by_messages):
+    """A CPU's side stream is a thread. This hands out its result without waiting for that."""
+    if not link.background:
+        return honest(link, x, middle, dtype, name)
+    exchange = links._GlooExchange(link, x, middle, dtype, name)
+    _unfinished.append(links.gloo.in_background(exchange.group, exchange.send, exchange.finish))
+    return lambda: (exchange.gathered.view(x.shape), None)
+
+
+def _without_waiting_for_the_sums(self):
+    while self.waiting:
+        self._start_next()
+    _unfinished.extend(self.started)
+
+
+_unfinished = []
+FAULTS = {
+    "none": lambda: mock.patch.object(hazards, "LATE_EXCHANGE", 0.001),
+    "thread": lambda: mock.patch.object(links.Link, "_by_messages", _without_waiting_for_the_exchange),
+    "sums": lambda: mock.patch.object(reducer.Reducer, "finish", _without_waiting_for_the_sums),
+}
+
+
+def on_ranks(group, job, fault, names, ladder):
+    """Any other `fault` names a function whose waits the simulated streams leave out."""
+    planting = (
+        FAULTS[fault]() if fault in FAULTS else simulated_streams(without=fault, corrupt=True, check=False)
+    )
+    with Mesh(job.plan.tp, CPU) as mesh:
+        with planting:
+            rows = checked(job, *names, ladder=ladder, mesh=mesh)
+        while _unfinished:
+            _unfinished.pop()()
+    return rows
+
+
+def on_four_ranks(ranks, overrides, fault, names=(), ladder=()):
+    job = job_of("parallel.tp=2", "model.layers=1", "train.global_batch=8", *overrides, ranks=WORLD)
+    first, *others = ranks.run(WORLD, on_ranks, job, fault, names, ladder)
+    assert all(failures(rows) == failures(first) for rows in others)
+    return first
+
+
+def test_honest_ranks_pass_every_transfer_and_every_rung(ranks):
+    overrides = [BF16, "parallel.wire=int8", "model.kv_heads=1"]
+    rows = on_four_ranks(ranks, overrides, "none", [check.name for check in checks.TRANSFERS], LADDER)
+    off = {name for name, row in rows.items() if row.result != "ok"}
+    assert off == {"engine: DeepSpeed", "compilation", "CUDA graphs"}
+    assert [note.split(",")[0] for note in rows["bus rates"].notes[1:]] == ["bus of TP 2", "bus of DP 2"]
+
+
+@pytest.mark.parametrize("fault", ["thread", "Link._on_stream.wait"])
+def test_a_missing_wait_for_the_side_stream(ranks, fault):
+    rows = on_four_ranks(
+        ranks, [], fault, ["collectives", "side stream"], [LADDER[0], "overlapped exchanges"]
+    )
+    assert failures(rows) == {"side stream": "parallel.slices=1"}
+    assert (rows["engine: stage 0"].result, rows["overlapped exchanges"].result) == ("ok", "off")
+
+
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [
+        ("Link._on_stream.wait", "overlapped exchanges"),
+        ("sums", "engine: stage 1"),
+        ("Gatherer.wait_for", "engine: stage 1"),
+    ],
+)
+def test_a_missing_wait_in_a_whole_step(ranks, fault, name):
+    assert on_four_ranks(ranks, [], fault, ladder=[name])[name].failed

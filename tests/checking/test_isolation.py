@@ -1,0 +1,66 @@
+"""Real workers: a crash or a hang of one rank is a row in the report, and the other rows still come."""
+
+import ctypes
+import getpass
+import resource
+import socket
+import threading
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from stretto.checking.checker import Checker
+from stretto.checking.isolation import Workers
+from stretto.checking.privacy import anonymous
+from stretto.checking.report import table, verdict
+from tests.checking.tools import BY_NAME, job_of, planted
+
+
+def crash(bench):
+    if bench.mesh.rank == 1:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+    dist.barrier()
+
+
+def hang(bench):
+    if bench.mesh.rank == 1:
+        threading.Event().wait()
+    dist.barrier()
+
+
+def survive(group, job):
+    control = dist.new_group([0, 1], backend="gloo", use_local_synchronization=True)
+    workers = Workers(job.config, control)
+    checker = Checker(job, workers)
+    checker.run([planted("attention: packed", crash), BY_NAME["norm"], BY_NAME["collectives"]])
+    last = workers.process.process
+    checker.run([planted("side stream", hang, patience=0.01)])
+    dist.destroy_process_group(control)
+    return checker.rows, last.poll()
+
+
+def test_a_crash_and_a_hang_of_one_rank(ranks):
+    (rows, code), (others, _) = ranks.run(2, survive, job_of("parallel.tp=2", ranks=2), deadline=600)
+    assert rows == others and code is not None
+    assert [row.result for row in rows] == ["FAILED", "ok", "ok", "FAILED"]
+    lines = table(rows).splitlines()
+    assert "crashed on rank 1: signal 11" in lines[1] and "off with train.fused_attention=false" in lines[1]
+    assert "hung on all ranks" in lines[4] and "off with parallel.slices=1" in lines[4]
+    assert "add: train.fused_attention=false parallel.slices=1\n" in verdict(rows)
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("No such file: '/home/ada/x.so'", "No such file: '<path>'"),
+        ("[../third_party/gloo/pair.cc:5] closed by peer [10.0.0.7]:80", "[<path>:5] closed by peer [<address>]:80"),
+        ("closed by [fe80::1]:80, or by\nnode-7.lab<4711>", "closed by <address>:80, or by <address>"),
+        (f"{getpass.getuser()}@{socket.gethostname()} in {Path.cwd()}", "<name>@<name> in <path>"),
+        ("CUDA error: an illegal memory access, in x[1:2]", "CUDA error: an illegal memory access, in x[1:2]"),
+    ],
+    ids=range(5),
+)  # fmt: skip
+def test_messages_name_no_user_host_or_path(message, expected):
+    assert anonymous(message) == expected
