@@ -10,8 +10,6 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 
-import torch
-
 from benchmarks.tables import table
 from stretto.checking import checks
 from stretto.checking.bench import Bench
@@ -72,9 +70,7 @@ def main():
             ("preset", "seeds", "check", "worst error / limit", "in", "widest limit of a whole tensor"), rows
         )
     )
-    print(
-        f"\nThe worst ratio is {max(float(row[3]) for row in rows):.2f} on torch {torch.__version__}; above 1 fails."
-    )
+    print(f"\nThe worst ratio is {max(float(row[3]) for row in rows):.2f}; above 1 fails.")
     sys.exit(failed)
 
 

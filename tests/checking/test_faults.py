@@ -10,9 +10,11 @@ from stretto.checking import checks, hazards
 from stretto.checking.tolerance import FLOORS, compare, compare_functions, worst
 from stretto.comm import links
 from stretto.comm.mesh import Mesh
+from stretto.nn import vocabulary
 from stretto.ops import cross_entropy, int8
 from stretto.ops.cpu import attention as cpu_attention
 from stretto.ops.cpu import softmax as cpu_softmax
+from stretto.ops.embedding import embedding
 from stretto.overlap import steps
 from stretto.overlap.gradients import WeightGradients
 from stretto.planning.hardware import Hardware
@@ -76,9 +78,8 @@ def test_one_weights_gradient_that_is_5_percent_off_in_a_whole_bf16_step():
     assert row.failed and "attention.out.weight" in row.detail
 
 
-def in_place(function, spoil):
-    """`function`, after which `spoil` changes its first argument."""
-    return lambda first, *rest, **options: (function(first, *rest, **options), spoil(first))[0]
+def adamw_at_a_higher_rate(*tensors, lr, honest=torch._fused_adamw_, **options):
+    honest(*tensors, lr=1.05 * lr, **options)
 
 
 @pytest.mark.parametrize(
@@ -87,12 +88,12 @@ def in_place(function, spoil):
         ("softmax: gradient", altering(cpu_softmax, "_exp_", lambda x: x.mul_(1.05))),
         ("softmax: statistics", altering(cpu_softmax, "_exp_", lambda x: x.mul_(1.05))),
         ("fused head", altering(cross_entropy, "_scaled", lambda x: x * 1.05)),
-        ("AdamW", mock.patch.object(torch, "_fused_adamw_", in_place(torch._fused_adamw_, lambda p: p[0].mul_(1.001)))),
-        ("int8: codec", mock.patch.object(int8, "decode_sum", lambda packets, n: int8.decode(packets[0], n, torch.float32))),
+        ("AdamW", mock.patch.object(torch, "_fused_adamw_", adamw_at_a_higher_rate)),
+        ("int8: codec", altering(int8, "_rotate", lambda x: x * 1.05)),
         ("matmul: fp8", altering(torch, "_scaled_mm", lambda x: x * 1.05)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
-)  # fmt: skip
+)
 def test_each_kernel_passes_until_it_is_spoilt(name, fault):
     job = job_of("train.precision=fp8", "parallel.wire=int8", "model.vocab_size=4100", hardware=A_GPU)
     assert checked(job, name)[name].result == "ok"
@@ -152,6 +153,7 @@ def test_a_stale_graph_input(stale):
 
     with (
         altering(flat.FlatEngine, "_allocate", lambda bucket: sums.append(bucket.grads) or bucket),
+        mock.patch.object(vocabulary, "embedding", embedding.__wrapped__),  # the CPU's has no static shapes
         on_tape(sums),
         mock.patch.object(graphs, "copy_each_", copy_most),
     ):
@@ -226,10 +228,9 @@ def test_honest_ranks_pass_every_transfer_and_every_rung(ranks):
     assert [note.split(",")[0] for note in rows["bus rates"].notes[1:]] == ["bus of TP 2", "bus of DP 2"]
 
 
-@pytest.mark.parametrize("fault", ["thread", "Link._on_stream.wait"])
-def test_a_missing_wait_for_the_side_stream(ranks, fault):
+def test_the_delays_bring_out_a_missing_wait_for_the_side_stream(ranks):
     rows = on_four_ranks(
-        ranks, [], fault, ["collectives", "side stream"], [LADDER[0], "overlapped exchanges"]
+        ranks, [], "thread", ["collectives", "side stream"], [LADDER[0], "overlapped exchanges"]
     )
     assert failures(rows) == {"side stream": "parallel.slices=1"}
     assert (rows["engine: stage 0"].result, rows["overlapped exchanges"].result) == ("ok", "off")

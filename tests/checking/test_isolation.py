@@ -55,12 +55,18 @@ def test_a_crash_and_a_hang_of_one_rank(ranks):
     ("message", "expected"),
     [
         ("No such file: '/home/ada/x.so'", "No such file: '<path>'"),
-        ("[../third_party/gloo/pair.cc:5] closed by peer [10.0.0.7]:80", "[<path>:5] closed by peer [<address>]:80"),
+        (
+            "[../third_party/gloo/pair.cc:5] closed by peer [10.0.0.7]:80",
+            "[<path>:5] closed by peer [<address>]:80",
+        ),
         ("closed by [fe80::1]:80, or by\nnode-7.lab<4711>", "closed by <address>:80, or by <address>"),
         (f"{getpass.getuser()}@{socket.gethostname()} in {Path.cwd()}", "<name>@<name> in <path>"),
-        ("CUDA error: an illegal memory access, in x[1:2]", "CUDA error: an illegal memory access, in x[1:2]"),
+        (
+            "CUDA error: an illegal memory access, in x[1:2]",
+            "CUDA error: an illegal memory access, in x[1:2]",
+        ),
     ],
     ids=range(5),
-)  # fmt: skip
+)
 def test_messages_name_no_user_host_or_path(message, expected):
     assert anonymous(message) == expected

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -119,5 +120,5 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, kept: Tensor | 
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     heads = enumerate(zip(q.unbind(1), k.unbind(1), v.unbind(1), strict=True))
     # Only one head's weights exist at a time.
-    options = {"use_reentrant": False, "preserve_rng_state": False}
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
     return torch.stack([checkpoint(attend, head, *inputs, **options) for head, inputs in heads], 1)

@@ -46,7 +46,8 @@ class Sample:
     @classmethod
     def of(cls, config: TrainConfig, blueprint: Blueprint, plan: Plan, budget: Budget) -> "Sample":
         """It has the job's own widths and micro-batch if they fit. The run then reuses what is compiled."""
-        shape, no_dropout = blueprint.architecture, dict.fromkeys(FREE_OF_WEIGHTS, 0.0)
+        shape = blueprint.architecture
+        no_dropout: dict[str, Any] = dict.fromkeys(FREE_OF_WEIGHTS, 0.0)
         shape = replace(
             shape,
             layers=min(shape.layers, BLOCKS),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,7 @@ from stretto.runtime.private import default_kernel
 
 ODD = 37  # added to sizes that need not be round, so that every kernel has a ragged end
 FP8_FLOOR = 0.03  # in its fast mode, an fp8 matmul keeps about 14 bits of its running sum
-_ADAMW = {"lr": 0.03, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1, "step": 3}
+_ADAMW: dict[str, Any] = {"lr": 0.03, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1, "step": 3}
 
 
 def matmul(bench: Bench) -> Iterator[Difference]:
@@ -95,10 +96,10 @@ def adamw(bench: Bench) -> Iterator[Difference]:
     after, scale = [x.clone() for x in before], master.new_tensor(0.7)
     weight = torch.full_like(master, math.nan, dtype=torch.bfloat16) if bench.dtype != master.dtype else None
     for each in (scale, scale * math.nan):
-        adamw_step_(*after, weight, grad_scale=each, **_ADAMW)  # type: ignore[arg-type, call-arg, misc]
+        adamw_step_(after[0], after[1], after[2], after[3], weight, grad_scale=each, **_ADAMW)
     found = {"update": after[0] - master, "exp_avg": after[2], "exp_avg_sq": after[3]}
     plain, exact = (
-        _adamw_step(*(x.to(dtype) for x in (*before, scale)), **_ADAMW)  # type: ignore[arg-type]
+        _adamw_step(*(x.to(dtype) for x in (*before, scale)), **_ADAMW)
         for dtype in (torch.float32, torch.float64)
     )
     yield from compare_all(found, plain, exact, FLOORS[torch.float32])
@@ -179,13 +180,15 @@ def head(bench: Bench) -> Iterator[Difference]:
 
 
 def int8_codec(bench: Bench) -> Iterator[Difference]:
-    """Encoding is judged by what it loses. Decoding is exact up to rounding."""
+    """Encoding may lose about what plain rounding to 8 bits does. Decoding is exact up to rounding."""
     size, floor = bench.length * bench.job.shape.hidden_size + ODD, FLOORS[torch.float32]
     values = bench.random(max(bench.mesh.tp, 2), size)
     packets = int8.encode(values)
     found, total = int8.decode(packets, size, bench.dtype), int8.decode_sum(packets, size)
-    encode, decode = default_kernel(int8.encode), default_kernel(int8.decode)
-    exact, plain = (decode(each, size, torch.float32) for each in (packets, encode(values)))
-    yield from compare("encoded values", exact, plain, values.float(), floor)
+    exact = default_kernel(int8.decode)(packets, size, torch.float32)
+    blocks = F.pad(values.float(), (0, -size % int8.BLOCK)).unflatten(1, (-1, int8.BLOCK))
+    steps = blocks.abs().amax(-1, keepdim=True) / int8.LEVELS
+    rounded = ((blocks / steps).round() * steps).flatten(1)[:, :size]
+    yield from compare("encoded values", exact, rounded, values.float(), floor)
     yield from compare("decoded values", found, exact.to(bench.dtype), exact, FLOORS[bench.dtype])
     yield from compare("decoded sum", total, exact.sum(0), exact.double().sum(0), floor)

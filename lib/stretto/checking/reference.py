@@ -16,7 +16,7 @@ from stretto.checking.bench import Bench
 from stretto.checking.tolerance import Results, wider
 from stretto.data import Batch
 from stretto.hf import GPT
-from stretto.nn import Shard, add_lora, materialize, shards
+from stretto.nn import Shard, materialize, shards
 from stretto.nn.vocabulary import IGNORED
 
 LOSS = "loss"
@@ -30,8 +30,7 @@ def build_sample(bench: Bench, **options: Any) -> GPT:
     """On the meta device."""
     blueprint, kind = bench.job.sample.blueprint, GPT if bench.job.facts.builtin else OwnClass
     model = kind(blueprint.architecture, group=bench.mesh.tp_group, device="meta", **options)
-    if blueprint.lora:
-        add_lora(model, *blueprint.lora)
+    blueprint.adapt_blocks(model)
     return model
 
 
@@ -92,9 +91,8 @@ class Reference:
         if name not in self.weights:
             is_matrix, drawn = len(shard.shape) > 1, torch.empty_like(values, dtype=torch.float32)
             std = 0.5 * shard.shape[-1] ** -0.5 if is_matrix else 0.1
-            if shard.name.endswith("lora_b"):
-                rank, alpha = self.bench.job.sample.blueprint.lora or (1, 1)
-                std *= rank / alpha
+            if "lora_b" in shard.name and (lora := self.bench.job.config.lora).alpha:
+                std *= lora.rank / lora.alpha
             replace(shard, std=std).draw(drawn, self.bench.seed)
             is_gain = not is_matrix and shard.name.endswith("weight")
             self.weights[name] = drawn.add_(is_gain).to(self.bench.dtype)

@@ -55,13 +55,13 @@ def _by_rank(values: list[str]) -> str:
 
 
 def _job(job: Job) -> dict[str, str]:
-    plan, sample, lora = job.plan, job.sample, job.facts.blueprint.lora
+    plan, sample, lora = job.plan, job.sample, job.config.lora.rank
     shapes = [
         f"{each.layers} x width {each.hidden_size}, {each.heads} heads ({each.kv_heads} KV) "
         f"of {each.head_size}, feed-forward {each.ffn_size}, vocabulary {each.vocab_size}"
         for each in (job.shape, sample.blueprint.architecture)
     ]
-    kind = (f", LoRA of rank {lora[0]}" if lora else "") + ("" if job.facts.builtin else ", own class")
+    kind = (f", LoRA of rank {lora}" if lora else "") + ("" if job.facts.builtin else ", own class")
     return {
         "layout": f"TP {plan.tp} x DP {plan.replicas}, ZeRO-{plan.zero}, slices {plan.slices}, "
         f"wire {plan.wire}, {plan.precision}, recompute {plan.recompute}",

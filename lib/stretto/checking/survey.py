@@ -10,11 +10,13 @@ from stretto.checking.job import Job
 from stretto.checking.report import report
 from stretto.comm.mesh import Mesh, gather
 from stretto.config import TrainConfig
-from stretto.data import load_tokenizer
-from stretto.planning.blueprint import Blueprint
+from stretto.planning.blueprint import Blueprint, position_limit, tokenizer_of
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
+from stretto.planning.plan import overridden
 from stretto.runtime.progress import announce
+
+ASSUMED_SEQ_LEN = 2048  # where training would choose it from the data
 
 
 def survey(config: TrainConfig) -> list[Row]:
@@ -41,5 +43,8 @@ def survey(config: TrainConfig) -> list[Row]:
 
 
 def describe(config: TrainConfig) -> tuple[TrainConfig, ModelFacts]:
-    blueprint = Blueprint.of(config, load_tokenizer(config.tokenizer))
+    """The job's model and row length, without reading weights or data."""
+    length = config.data.seq_len or min(ASSUMED_SEQ_LEN, position_limit(config.model))
+    config = overridden(config, {"data.seq_len": length})
+    blueprint = Blueprint.of(config, tokenizer_of(config))
     return config, ModelFacts.of(blueprint, config.parallel.tp)
