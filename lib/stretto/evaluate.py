@@ -7,10 +7,10 @@ from stretto.cli import Command
 from stretto.config import EvaluateConfig
 
 
-def work(config: EvaluateConfig) -> None:
+def work(config: EvaluateConfig) -> float:
     from stretto.inference.evaluation import evaluate
 
-    evaluate(config)
+    return evaluate(config)
 
 
 command = Command("evaluate", __doc__, EvaluateConfig, work, together=True)

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from stretto import evaluate, export, generate, prepare, train
+from stretto import evaluate, export, generate, train
 from stretto.cli.compose import Composer
 from stretto.cli.help import keys
 from stretto.config import EvaluateConfig, GenerateConfig, TrainConfig
 from stretto.errors import StrettoError
 from stretto.nn import GPTConfig
-
-COMMANDS = [module.command for module in (train, export, evaluate, generate, prepare)]
+from tests.commands.manual import COMMANDS, MANUAL, key_lists
 
 
 def configs(line, command=train.command):
@@ -132,6 +131,28 @@ def test_each_run_of_a_sweep_has_its_own_folder():
     assert [c.run_dir for c in configs("-m train.seed=1,2 'run_dir=s${train.seed}'")] == ["s1", "s2"]
 
 
+@pytest.mark.parametrize(
+    ("section", "one", "other"),
+    [("train", ("steps", 7), ("epochs", 2)), ("data", ("valid", "a.txt"), ("valid_fraction", 0.1))],
+)
+def test_of_two_ways_to_say_one_thing_the_later_counts(tmp_path, section, one, other):
+    for (early, before), (late, after) in [(one, other), (other, one)]:
+        (tmp_path / "base.yaml").write_text(f"defaults: [train, _self_]\n{section}: {{{early}: {before}}}")
+        (tmp_path / "more.yaml").write_text(f"defaults: [base, _self_]\n{section}: {{{late}: {after}}}")
+        for line in (f"-cn base {section}.{late}={after}", "-cn more"):
+            values = getattr(configs(f"-cd {tmp_path} {line}")[0], section)
+            assert (getattr(values, early), getattr(values, late)) == (None, after)
+    with pytest.raises(StrettoError, match=f"{section}.{other[0]}"):
+        configs(f"{section}.{early}={before} {section}.{late}={after}")
+
+
+def test_evaluation_on_a_file_sets_aside_the_runs_held_out_share(tmp_path):
+    (run,) = configs("data.train=a.txt data.valid_fraction=0.1")
+    (tmp_path / "run.json").write_text(json.dumps(dataclasses.asdict(run)))
+    assert configs(f"run_dir={tmp_path}", evaluate.command)[0].data == run.data
+    assert configs(f"run_dir={tmp_path} data.valid=b.txt", evaluate.command)[0].data.valid_fraction is None
+
+
 def test_a_printed_config_loads_again(tmp_path, capsys):
     train.command(["--cfg", "job", "model=gptj-6b"])
     (tmp_path / "printed.yaml").write_text(capsys.readouterr().out)
@@ -157,11 +178,14 @@ def test_help_comes_without_torch():
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
-def test_help_and_manual_list_every_key(command, capsys):
+def test_help_lists_every_key(command, capsys):
     command(["--help"])
-    page, manual = capsys.readouterr().out, Path("docs/configuration.md").read_text()
+    page = capsys.readouterr().out
     for key in keys(command.schema):
         assert key.explanation, f"{key.name} has no explanation"
         assert (f"\n  {key.name}=" in page) == key.name.startswith(command.shown)
-        assert re.search(rf"\b{re.escape(key.name)}=", manual), f"docs/configuration.md lacks {key.name}"
     assert re.search(r"model.pretrained=null +hub id or folder", page)
+
+
+def test_the_manual_lists_every_key():
+    assert MANUAL.read_text().endswith(key_lists()), "Run python -m tests.commands.manual"

@@ -4,15 +4,19 @@ import dataclasses
 import logging
 import os
 import shlex
+import sys
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import yaml
 from filelock import FileLock
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from hydra.experimental.callback import Callback
+from hydra.plugins.sweeper import Sweeper
 
 from benchmarks.runs import metrics
 from stretto import evaluate, generate, prepare, train
@@ -227,6 +231,7 @@ def test_configs_are_printed_as_hydra_prints_them(capsys):
     job = yaml.safe_load(printed(f"--cfg job {line}"))
     assert (job["log"]["every"], job["run_dir"], job["model"]["layers"]) == ("${train.seed}", "train", None)
     assert "hydra" not in job
+    assert "run_dir: s${train.seed}" in printed("--cfg job run_dir=s${train.seed}")
     assert yaml.safe_load(printed(f"--cfg job --resolve --package log {line}"))["every"] == 3
     assert yaml.safe_load(printed("--cfg hydra --resolve run_dir=a"))["hydra"]["run"]["dir"] == "a"
     assert {"hydra", "optim"} <= set(yaml.safe_load(printed("--cfg all")))
@@ -248,6 +253,41 @@ def test_a_sweep_over_experiments_gives_each_its_own_defaults():
     tuned, fresh = configs("-m -cd conf +experiment=glob(*)")
     assert (tuned.model.layers, fresh.model.layers) == (None, 2)
     assert tuned.run_dir == "runs/default/+experiment=a"
+
+
+class Halving(Sweeper):
+    """A plugin that tries half the rate for as long as the loss falls."""
+
+    __module__ = "hydra_plugins.halving"
+
+    def __init__(self, **settings):
+        pass
+
+    def setup(self, **context):
+        self.launcher = Plugins.instance().instantiate_launcher(**context)
+
+    def sweep(self, arguments):
+        fixed, losses = [each for each in arguments if not each.startswith("optim.lr")], []
+        while len(losses) < 2 or losses[-1] < losses[-2]:
+            (result,) = self.launcher.launch([[*fixed, f"optim.lr={0.5 ** len(losses)}"]], len(losses))
+            losses.append(result.return_value)
+
+
+def test_a_sweeper_plugin_chooses_jobs_by_their_results(monkeypatch):
+    Plugins.instance().register(Halving)
+    monkeypatch.setitem(sys.modules, "hydra_plugins", SimpleNamespace(halving=sys.modules[__name__]))
+    line = "-m hydra.sweeper._target_=hydra_plugins.halving.Halving run_dir=a optim.lr=interval(0,1)"
+    tried = pretend(line, lambda config: abs(config.optim.lr - 0.5))
+    assert [config.run_dir for config in tried] == [f"a/optim.lr={lr}" for lr in (1.0, 0.5, 0.25)]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(StrettoError, match="Start this sweep with python -m"):
+        pretend(line)
+
+
+def test_a_runs_result_is_its_last_validation_loss(finished):
+    (config,) = configs(f"run_dir={finished.folder}/run")
+    with mock.patch("stretto.training.trainer.train", return_value=True):
+        assert train.work(config, None) == finished.metrics("run")[-1]["valid_loss"]
 
 
 def sweep_at_own_time(group, folder, *overrides):

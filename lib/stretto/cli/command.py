@@ -27,7 +27,7 @@ from stretto.runtime.faults import abort, leave
 
 @dataclass(frozen=True)
 class Command:
-    """`work` gets each job's config, and may return False to stop a sweep.
+    """`work` gets each job's config, and returns False to stop a sweep, or a result for Hydra's sweeper.
 
     It imports what it needs, so that help comes fast.
     """
@@ -35,7 +35,7 @@ class Command:
     name: str
     description: str | None
     schema: type
-    work: Callable[..., bool | None]
+    work: Callable[..., Any]
     shown: tuple[str, ...] = ("",)  # the help lists the keys that start with one of these
     together: bool = False  # the ranks join one world for all jobs
     owns_run_dir: bool = False  # `work` also gets a function to call once it has the right to write there
@@ -104,9 +104,9 @@ class Command:
 
     def _run(self, flags: argparse.Namespace, composer: Composer) -> None:
         schedule = self._schedule(flags, composer)
-        first = next((job.typed for job in schedule.jobs.values() if not is_dry_run(job.typed)), None)
+        first = next((job.typed for job in schedule.known if not is_dry_run(job.typed)), None)
         with ExitStack() as stack:
-            if self.together and first is not None:
+            if self.together and first is not None and schedule.launches_here:
                 from stretto.runtime.launch import joined
 
                 stack.enter_context(joined(first.device, first.parallel.timeout))

@@ -18,7 +18,7 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from stretto.cli.folders import Folders, at_home
+from stretto.cli.folders import RUN, SWEEP, Folders, at_home
 from stretto.cli.help import keys
 from stretto.cli.layers import Layered, current, flattened
 from stretto.cli.mistakes import explained
@@ -51,7 +51,13 @@ class Composer(ConfigLoaderImpl):
 
     def as_typed(self, overrides: Sequence[str]) -> list[str]:
         texts = tuple(f"{key.name}=" for key in keys(self.schema) if key.is_text)
-        return [as_typed(each) if each.lstrip("+").startswith(texts) else each for each in overrides]
+
+        def is_text(override: str) -> bool:
+            # Hydra's users quote the interpolations in its own keys.
+            hydras = () if "${" in override else (f"{RUN}=", f"{SWEEP}=")
+            return override.lstrip("+").startswith((*texts, *hydras))
+
+        return [as_typed(each) if is_text(each) else each for each in overrides]
 
     def typed(self, config: DictConfig) -> Any:
         """The dataclass for a config that `compose` made, with its values checked."""

@@ -54,9 +54,12 @@ class Folders:
     def apply(self, job: Layered, in_sweep: bool = False) -> None:
         config = job.config
         self._set_output(job, in_sweep)
-        if self.run_dir is not None:
-            config.run_dir = escaped(self.run_dir)
         with current(config):
+            if self.run_dir not in (
+                None,
+                OmegaConf.select(config, "run_dir", throw_on_resolution_failure=False),
+            ):
+                config.run_dir = escaped(self.run_dir)
             if config.hydra.job.chdir and config.run_dir:
                 config.run_dir = escaped(str(Path(config.run_dir).absolute()))
 

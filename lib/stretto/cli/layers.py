@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 # Keys that say one thing in two ways. If different layers set them, the later one counts.
-RIVALS = (("train.steps", "train.epochs"),)
+RIVALS = (("train.steps", "train.epochs"), ("data.valid", "data.valid_fraction"))
 
 
 @dataclass
@@ -28,7 +28,8 @@ class Layered:
     def settle_rivals(self) -> None:
         for pair in RIVALS:
             earlier, later = sorted(pair, key=self.layer_of)
-            if 0 <= self.layer_of(earlier) < self.layer_of(later) and self.written(later) is not None:
+            overruled = self.layer_of(earlier) < self.layer_of(later) and self.written(later)
+            if overruled and OmegaConf.select(self.config, earlier, throw_on_resolution_failure=False):
                 OmegaConf.update(self.config, earlier, None)
 
 

@@ -53,7 +53,8 @@ def _override(error: BaseException) -> str:
 
 
 def _explain_key(error: OmegaConfBaseException, context: str, known: dict[str, Any]) -> str:
-    name = str(error.full_key)
+    if not (name := str(error.full_key or "")):
+        return str(error).partition("\n")[0]
     if isinstance(error, ConfigAttributeError | ConfigKeyError):
         typed = re.match(r"Could not override '(.*)'", context)
         name = typed[1] if typed else name
@@ -64,7 +65,9 @@ def _explain_key(error: OmegaConfBaseException, context: str, known: dict[str, A
         same_ending = [key for key in known if key.rpartition(".")[2] == name.rpartition(".")[2]]
         near = same_ending or difflib.get_close_matches(name, known, 1)
         return f"There is no key {name}. " + (
-            f"Did you mean {near[0]}?" if near else "--help lists the keys."
+            f"Did you mean {near[0]}?"
+            if near
+            else "--help lists the keys, and the groups in your --config-dir."
         )
     meaning = known[name].explanation if name in known else ""
     subject = f"{name} ({meaning})" if meaning else name

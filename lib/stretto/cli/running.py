@@ -3,12 +3,15 @@
 import copy
 import itertools
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from hydra._internal.hydra import Hydra
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobRuntime
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
@@ -26,6 +29,10 @@ from stretto.runtime.progress import is_first_rank
 class Ended(BaseException):
     """Leaves Hydra, which catches every Exception of a job or a callback, and goes on with the next job."""
 
+    def __init__(self, error: Exception | None = None) -> None:
+        super().__init__(error)
+        self.error = error
+
 
 class Supervisor(Callback):
     """Ends a sweep at its first failure or signal. Hydra calls it after the user's callbacks."""
@@ -39,51 +46,55 @@ class Supervisor(Callback):
 
     def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
         if self.runner.ended:
-            raise Ended
+            raise self.runner.ended
 
 
 class Runner:
     """Hydra's task function, and the loader from which it gets the configs that `schedule` has checked."""
 
     def __init__(
-        self, schedule: Schedule, work: Callable[..., bool | None], owns_run_dir: bool, together: bool
+        self, schedule: Schedule, work: Callable[..., Any], owns_run_dir: bool, together: bool
     ) -> None:
         self.schedule, self.composer = schedule, schedule.composer
         self.work, self.owns_run_dir, self.together = work, owns_run_dir, together
-        self.ended = False
-        self.error: Exception | None = None
-        self._job: Job
+        self.ended: Ended | None = None
+        self._handed_over: dict[str, Job] = {}  # by the overrides that Hydra knows them by
         self._turns: Iterator[int] | None = None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__["composer"], name)  # the rest of a config loader
+        """The rest of a config loader."""
+        if name not in ConfigLoader.__abstractmethods__:
+            raise AttributeError(name)
+        return getattr(self.composer, name)
 
     def run(self, overrides: list[str]) -> None:
         hydra = Hydra(JobRuntime().get("name"), self)  # type: ignore[arg-type]
         start = hydra.run if self.schedule.sweep is None else hydra.multirun
-        folders = [job.folders.output for job in self.schedule.jobs.values() if self._has_folder(job)]
+        folders = [job.folders.output for job in self.schedule.known if self._has_folder(job)]
+        failure = None
         with ExitStack() as stack:
             self._scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stretto-")))
             stack.enter_context(outputs.without_empty(folders))
             stack.enter_context(explained(self.composer.schema))
             try:
                 start(self.composer.name, self, overrides)
-            except Ended:
-                pass
+            except Ended as ended:
+                failure = ended.error
             except OSError as error:
                 raise _unwritable(error) from None
-        if self.error is not None:
-            raise self.error
+        if failure is not None:
+            raise failure
 
-    def __call__(self, config: DictConfig) -> None:
+    def __call__(self, config: DictConfig) -> Any:
         try:
-            self.ended = self._work(config) is False
+            result = self._work(self._handed_over[_overrides(HydraConfig.get())], config)
         except Exception as error:
-            self.ended, self.error = True, error
+            self.ended = Ended(error)
             raise  # for the user's callbacks to see
+        self.ended = Ended() if result is False else None
+        return result
 
-    def _work(self, config: DictConfig) -> bool | None:
-        job = self._job
+    def _work(self, job: Job, config: DictConfig) -> Any:
         with explained(self.composer.schema):  # read again, as a callback may have changed it
             typed = self.composer.typed(config) if self._has_folder(job) else job.typed
         if self.together and not is_dry_run(typed):
@@ -91,17 +102,18 @@ class Runner:
 
             self._turns = self._turns or in_turn(itertools.count())
             next(self._turns)
-        if self.owns_run_dir:
-            return self.work(typed, self._keep_record)
-        if not (job.folders.output / SETTINGS).exists():  # a run keeps the record of its training
-            self._keep_record()
-        return self.work(typed)
 
-    def _keep_record(self) -> None:
-        try:
-            outputs.release_record(self._job.config.hydra.output_subdir)
-        except OSError as error:
-            raise _unwritable(error) from None
+        def keep_record() -> None:
+            try:
+                outputs.release_record(job.config.hydra.output_subdir)
+            except OSError as error:
+                raise _unwritable(error) from None
+
+        if self.owns_run_dir:
+            return self.work(typed, keep_record)
+        if not (job.folders.output / SETTINGS).exists():  # a run keeps the record of its training
+            keep_record()
+        return self.work(typed)
 
     def _has_folder(self, job: Job) -> bool:
         if self.composer.trains:
@@ -112,7 +124,7 @@ class Runner:
         if self.schedule.sweep is None:
             return self._hand_over(self.schedule.jobs[()])
         config = _supervised(self.schedule.sweep)
-        roots = {job.folders.root for job in self.schedule.jobs.values() if self._has_folder(job)}
+        roots = {job.folders.root for job in self.schedule.known if self._has_folder(job)}
         if len(roots) == 1 and is_first_rank():
             config.hydra.sweep.dir = escaped(roots.pop())
         else:  # the sweeper always writes multirun.yaml
@@ -124,11 +136,12 @@ class Runner:
         return self._hand_over(self.schedule.job(sweep_overrides))
 
     def _hand_over(self, job: Job) -> DictConfig:
-        self._job, config = job, _supervised(job.config)
+        self._handed_over[_overrides(job.config.hydra)] = job
+        config = _supervised(job.config)
         if not self._has_folder(job):
             outputs.stay_in_place(config.hydra)
         if self._has_folder(job) and is_first_rank():
-            outputs.hold_record(config.hydra, Path(tempfile.mkdtemp(dir=self._scratch)))
+            outputs.hold_record(config.hydra, self._scratch / uuid.uuid4().hex)
         else:
             outputs.write_nothing(config.hydra)
         return config
@@ -136,6 +149,10 @@ class Runner:
 
 def is_dry_run(config: Any) -> bool:
     return getattr(config, "dry_run", False)
+
+
+def _overrides(hydra: Any) -> str:
+    return str(OmegaConf.to_container(hydra.overrides.task))
 
 
 def _supervised(config: DictConfig) -> DictConfig:

@@ -1,9 +1,11 @@
 """Composes and checks every job of a command line before the first one starts."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hydra._internal.core_plugins.basic_launcher import BasicLauncherConf
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper, BasicSweeperConf
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
@@ -28,6 +30,7 @@ class Schedule:
     def __init__(self, composer: Composer, overrides: Sequence[str], multirun: bool) -> None:
         self.composer, self.sweep = composer, None
         self.jobs: dict[tuple[str, ...], Job] = {}
+        self._example: list[Job] = []  # stands for the jobs of a sweeper that chooses them as it goes
         self._parser = OverridesParser.create(composer)
         swept = any(each.is_sweep_override() for each in self._parser.parse_overrides(list(overrides)))
         first = composer.compose(overrides, RunMode.MULTIRUN if multirun or swept else RunMode.RUN)
@@ -40,8 +43,16 @@ class Schedule:
                 first = composer.compose(overrides, RunMode.RUN)  # for Hydra to refuse
             self.jobs[()] = self._settle(first, Folders.of(first, composer.trains))
 
+    @property
+    def known(self) -> list[Job]:
+        return self._example or list(self.jobs.values())
+
+    @property
+    def launches_here(self) -> bool:
+        return self.sweep is None or self.sweep.hydra.launcher._target_ == BasicLauncherConf._target_
+
     def job(self, overrides: Sequence[str]) -> Job:
-        """A job of the sweep. A sweeper that chooses its jobs as it goes asks for new ones."""
+        """A job of the sweep. A sweeper plugin asks for new ones."""
         if (key := tuple(overrides)) not in self.jobs:
             job = self._compose(key, len(self.jobs))
             self.jobs[key] = self._settle(job, Folders.of(job, self.composer.trains, self._name(key), True))
@@ -55,8 +66,16 @@ class Schedule:
         last = {each.get_key_element(): each for each in parsed}
         axes = [each for each in parsed if each.is_sweep_override()]
         self._axes = [axis.get_key_element() for axis in axes if last[axis.get_key_element()] is axis]
-        if hydra.sweeper._target_ != BasicSweeperConf._target_:
-            self.job([each.input_line or "" for each in last.values() if not each.is_sweep_override()])
+        is_grid = hydra.sweeper._target_ == BasicSweeperConf._target_
+        if not (is_grid and self.launches_here) and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise StrettoError(
+                "Each rank would get other jobs from a sweeper or launcher plugin. Start this sweep with "
+                "python -m, or set hydra/sweeper=basic and hydra/launcher=basic."
+            )
+        if not is_grid:
+            fixed = [each.input_line or "" for each in last.values() if not each.is_sweep_override()]
+            self._example = [self.job(fixed)]
+            self.jobs.clear()
             return
         (points,) = BasicSweeper.split_arguments(parsed, max_batch_size=None)
         jobs = {tuple(point): self._compose(point, number) for number, point in enumerate(points)}
