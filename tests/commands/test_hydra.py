@@ -141,6 +141,7 @@ def test_a_refused_job_leaves_the_folder_as_it_was(small):
         assert "Another job" in attempt("optim.lr=0.1")
     pretend("run_dir=a/b hydra.run.dir=a/b", command=evaluate.command)
     assert before == {name: Path("a/b", name).read_bytes() for name in RECORD}
+    assert "different run" in attempt("-m", "train.seed=1") and "multirun.yaml" not in files("a/b")
     assert "cannot be written" in attempt("run_dir=a/b/run.json/c")
 
 
@@ -187,6 +188,22 @@ def test_callbacks_are_called():
         *("on_run_start", *job, "on_run_end:COMPLETED"),
         *("on_multirun_start", *job, *job, "on_multirun_end"),
     ]
+
+
+class Surveying(Callback):
+    def on_multirun_start(self, config, **others):
+        print(Path(config.hydra.sweep.dir).name, sorted(Path(config.hydra.sweep.dir).glob("*/")))
+
+    def on_multirun_end(self, config, **others):
+        print(sorted(path.name for path in Path(config.hydra.sweep.dir).iterdir()))
+
+
+def test_callbacks_see_the_sweeps_folder(capsys):
+    pretend(f"-m run_dir=a train.seed=1,2 +hydra.callbacks.mine._target_={__name__}.Surveying")
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert (first, last) == ("a []", "['multirun.yaml', 'train.seed=1', 'train.seed=2']")
+    record = yaml.safe_load(Path("a/multirun.yaml").read_text())
+    assert "train.seed=1,2" in record["hydra"]["overrides"]["task"]
 
 
 def test_hydras_own_callback_writes_beside_the_record():

@@ -62,6 +62,14 @@ def test_a_sweep_does_not_grow(ranks, small, tmp_path, world, overrides):
         assert all(counts[name] <= second[name] for counts in later for name in second), (second, later)
 
 
+def test_a_signal_stops_a_sweep_and_the_same_command_resumes_it(small, tmp_path):
+    sweep = ["--multirun", *small, "train.steps=4", "train.seed=0,1", f"run_dir={tmp_path}"]
+    assert "Stopped on request" in run(None, "train", *sweep, signal_at=(0, 1, "SIGTERM"))
+    assert not (tmp_path / "train.seed=1").exists()
+    printed = run(None, "train", *sweep)
+    assert "Resuming after" in printed and printed.count("Saved step 4") == 2
+
+
 def test_each_job_starts_without_compiled_code():
     graphs = []
 

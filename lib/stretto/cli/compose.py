@@ -91,8 +91,8 @@ class Composer(ConfigLoaderImpl):
         elif self.schema is EvaluateConfig and (run_dir := self._select(job, "run_dir")):
             job = self._compose(EvaluateConfig(data=_data_of(at_home(run_dir))), overrides, mode)
         for key in FOLDERS:
-            if str(written := job.written(key)).startswith("~/"):
-                OmegaConf.update(job.config, key, escaped(str(Path.home())) + written[1:])
+            if job.written(key) and str(folder := self._select(job, key)).startswith("~/"):
+                OmegaConf.update(job.config, key, escaped(at_home(folder)))
         job.settle_rivals()
         return job
 

@@ -4,10 +4,13 @@ import logging
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, open_dict
 
 from stretto.cli.text import escaped
@@ -49,7 +52,17 @@ def release_record(subdir: str | None) -> None:
     staging.symlink_to(target)  # a callback may have kept the path, to write there when the job ends
 
 
-def _file_handlers(hydra: DictConfig) -> list[tuple[DictConfig, str]]:
+@dataclass
+class Detour(Callback):
+    """Has the sweeper write multirun.yaml to `folder`, after the user's callbacks have seen the real one."""
+
+    folder: str
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        config.hydra.sweep.dir = escaped(self.folder)
+
+
+def _file_handlers(hydra: DictConfig) -> list[tuple[Any, str]]:
     sections = (log.get("handlers") or {} for log in (hydra.job_logging, hydra.hydra_logging))
     return [(handlers, name) for handlers in sections for name in handlers if "filename" in handlers[name]]
 

@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,9 @@ class Runner:
         self.work, self.owns_run_dir, self.together = work, owns_run_dir, together
         self.ended: Ended | None = None
         self._handed_over: dict[str, Job] = {}  # by the overrides that Hydra knows them by
+        roots = {job.folders.root for job in schedule.known if self._has_folder(job)}
+        in_one_folder = schedule.sweep is not None and len(roots) == 1
+        self._sweep_dir = Path(roots.pop()).absolute() if in_one_folder else None
         self._turns: Iterator[int] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -103,17 +107,22 @@ class Runner:
             self._turns = self._turns or in_turn(itertools.count())
             next(self._turns)
 
-        def keep_record() -> None:
-            try:
-                outputs.release_record(job.config.hydra.output_subdir)
-            except OSError as error:
-                raise _unwritable(error) from None
-
+        keep_record = partial(self._keep_record, job)
         if self.owns_run_dir:
             return self.work(typed, keep_record)
         if not (job.folders.output / SETTINGS).exists():  # a run keeps the record of its training
             keep_record()
         return self.work(typed)
+
+    def _keep_record(self, job: Job) -> None:
+        try:
+            outputs.release_record(job.config.hydra.output_subdir)
+            if self._sweep_dir and is_first_rank() and not self.schedule.uses_plugins:
+                record: Any = copy.deepcopy(self.schedule.sweep)
+                record.hydra.sweep.dir = escaped(str(self._sweep_dir))
+                OmegaConf.save(record, self._sweep_dir / "multirun.yaml")
+        except OSError as error:
+            raise _unwritable(error) from None
 
     def _has_folder(self, job: Job) -> bool:
         if self.composer.trains:
@@ -124,15 +133,17 @@ class Runner:
         if self.schedule.sweep is None:
             return self._hand_over(self.schedule.jobs[()])
         config = _supervised(self.schedule.sweep)
-        roots = {job.folders.root for job in self.schedule.known if self._has_folder(job)}
-        if len(roots) == 1 and is_first_rank():
-            config.hydra.sweep.dir = escaped(roots.pop())
-        else:  # the sweeper always writes multirun.yaml
-            config.hydra.sweep.dir = escaped(str(self._scratch))
+        config.hydra.sweep.dir = escaped(str(self._sweep_dir or self._scratch))
+        if not (self._sweep_dir and is_first_rank()):
             outputs.write_nothing(config.hydra)
+        if not self.schedule.uses_plugins:
+            with open_dict(config.hydra):
+                config.hydra.callbacks.stretto_detour = _target(outputs.Detour, folder=str(self._scratch))
         return config
 
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+        if self._sweep_dir and not self.schedule.uses_plugins:  # the detour is over
+            master_config.hydra.sweep.dir = escaped(str(self._sweep_dir))
         return self._hand_over(self.schedule.job(sweep_overrides))
 
     def _hand_over(self, job: Job) -> DictConfig:
@@ -155,11 +166,15 @@ def _overrides(hydra: Any) -> str:
     return str(OmegaConf.to_container(hydra.overrides.task))
 
 
+def _target(kind: type, **arguments: str) -> dict[str, str]:
+    return {"_target_": f"{kind.__module__}.{kind.__name__}", **escaped(arguments)}
+
+
 def _supervised(config: DictConfig) -> DictConfig:
     config = copy.deepcopy(config)
     users: Any = OmegaConf.to_container(config.hydra.callbacks)
     with open_dict(config.hydra):
-        config.hydra.callbacks = {"stretto": {"_target_": f"{__name__}.{Supervisor.__name__}"}, **users}
+        config.hydra.callbacks = {"stretto": _target(Supervisor), **users}
         if not is_first_rank() and config.hydra.hydra_logging.get("root"):
             config.hydra.hydra_logging.root.level = "WARNING"  # one rank announces a sweep's jobs
     return config

@@ -51,6 +51,10 @@ class Schedule:
     def launches_here(self) -> bool:
         return self.sweep is None or self.sweep.hydra.launcher._target_ == BasicLauncherConf._target_
 
+    @property
+    def uses_plugins(self) -> bool:
+        return bool(self._example) or not self.launches_here
+
     def job(self, overrides: Sequence[str]) -> Job:
         """A job of the sweep. A sweeper plugin asks for new ones."""
         if (key := tuple(overrides)) not in self.jobs:
