@@ -10,6 +10,8 @@
 #
 # If the host names do not resolve to the cluster's network, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME.
 set -euo pipefail
+# After a signal the ranks finish a step and save. torchrun would kill them after 30 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
 exec "${PYTHON:-python}" -m torch.distributed.run --nproc-per-node "${RANKS:-gpu}" \
     --nnodes "${NODES:?set it to the number of nodes}" --node-rank "${NODE:?set it to the number of this node}" \

@@ -14,8 +14,10 @@ set -uo pipefail
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))} WORLD_SIZE=$SLURM_NTASKS
 
-# The tasks are the ranks themselves: torchrun would allow a save only 30 seconds after a signal.
-srun --kill-on-bad-exit=1 bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"' rank \
+# The tasks are the ranks themselves: torchrun would limit the time for a save after a signal.
+# Some releases of Slurm do not pass sbatch's --cpus-per-task on, and would give each rank one core.
+srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+    bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"' rank \
     "${PYTHON:-python}" -m stretto.train "$@" &
 step=$!
 

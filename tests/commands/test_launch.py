@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.distributed.launcher import LaunchConfig
 
 from benchmarks.runs import ENVIRONMENT, metrics, wait_until
 from benchmarks.soak import soak
@@ -125,8 +126,22 @@ def test_a_rank_that_succeeded_cannot_abort_on_its_way_out(start):
     assert end_of(rank).endswith("tidied up\n")
 
 
+@pytest.mark.parametrize("script", ["single_node.sh", "multi_node.sh"])
+def test_torchrun_leaves_ten_minutes_to_save_after_a_signal(start, tmp_path, monkeypatch, script):
+    if not hasattr(LaunchConfig, "shutdown_timeout"):
+        pytest.skip("this torchrun has no setting for it")
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\nenv\n")
+    python.chmod(0o755)
+    printed = end_of(start(f"launch/{script}", PYTHON=str(python), RANKS="1", NODES="1", NODE="0", HEAD="x"))
+    for key, value in re.findall(r"^(TORCH_ELASTIC\w+)=(.*)", printed, re.MULTILINE):
+        monkeypatch.setenv(key, value)
+    assert LaunchConfig(1, 1, 1).shutdown_timeout == 600
+
+
 SRUN = """#!/usr/bin/env bash
-shift
+[ "$2" = --cpus-per-task=6 ] || exit 9
+shift 2
 for task in 0 1; do SLURM_PROCID=$task SLURM_LOCALID=$task "$@" & tasks+=($!); done
 trap 'kill -USR1 "${tasks[@]}"' USR1
 wait
@@ -142,6 +157,7 @@ def test_under_a_mock_slurm_the_warning_saves_and_requeues(start, small, tmp_pat
         Path(tmp_path, name).write_text(text)
         Path(tmp_path, name).chmod(0o755)
     slurm = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "2", "SLURM_JOB_NODELIST": "here", "PORT": free_port()}
+    slurm["SLURM_CPUS_PER_TASK"] = "6"
     arguments = [*small, "parallel.tp=2", "train.steps=2000", f"run_dir={tmp_path}/run"]
     job = start("launch/slurm.sh", *arguments, PATH=f"{tmp_path}:{os.environ['PATH']}", **slurm)
     wait_until(lambda: metrics(tmp_path / "run"), job)

@@ -15,9 +15,9 @@ def test_more_slices_must_win_clearly(seconds, slices):
 
 
 def test_the_report():
-    assert Timings({1: 4.0, 2: 3.2}, compute=1.0, int8=1.6, tp=4).describe().splitlines() == [
+    assert Timings({1: 4.0, 2: 3.2}, compute=1.0, int8=0.5, tp=4).describe().splitlines() == [
         "communication takes 3.00x the compute, 27% of it hidden",
-        "parallel.wire=int8 runs the blocks at 2.00x this speed",
+        "parallel.wire=int8 at up to 2.13x this speed",
         "parallel.tp=2 at up to 3.20x, before its replicas' traffic",
     ]
 

@@ -6,6 +6,7 @@ import torch
 
 from stretto import StrettoError
 from stretto.models import decoding
+from stretto.nn import GPTConfig
 from tests.models.test_language_model import DROPPING
 from tests.nn import dense
 from tests.nn.cases import CONFIGS, batch, build
@@ -99,3 +100,24 @@ def test_sampling_follows_temperature_top_p_and_the_limit():
 def test_bad_requests_are_refused_at_once(prompts, options, message):
     with pytest.raises(StrettoError, match=message):
         build(None, "gpt2")[0].generate(prompts, max_new_tokens=3, **options)
+
+
+def test_generation_keeps_off_cudnn_which_plans_for_each_length():
+    model, _ = build(None, GPTConfig(23, 16, 1, 2, max_positions=40))
+    attend, allowed = torch.nn.functional.scaled_dot_product_attention, []
+
+    def watched(*arguments):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments)
+
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", watched):
+        for _ in model.generate([[1, 2, 3]], max_new_tokens=3):
+            assert torch.backends.cuda.cudnn_sdp_enabled()  # the caller's code keeps its choice
+    assert allowed == [False] * 3
+
+
+@pytest.mark.parametrize("temperature", [1e-45, float("inf"), float("nan")])
+def test_a_temperature_that_gives_no_distribution_is_refused(temperature):
+    model, _ = build(None, GPTConfig(23, 16, 1, 2, max_positions=40))
+    with pytest.raises(StrettoError, match="temperature"):
+        model.generate([[1]], max_new_tokens=1, temperature=temperature)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from stretto.ops import attention_cuda
 from stretto.ops.attention import attention, attention_op, dropout_op
 from stretto.overlap import Packing
+from stretto.overlap.slices import Room
 from tests.ranks import DEVICE, assert_near
 
 
@@ -73,7 +74,7 @@ def test_the_gpu_kernels_get_aligned_operands_and_no_bound_of_one():
     whole, shifted = torch.randn(4, 6, 8).bfloat16()[:, 2:4], rows[..., 1:9]
     assert attention_cuda._aligned(whole) is whole
     assert attention_cuda._aligned(shifted).stride() == (16, 8, 1)
-    slice = Packing.of(1, 9).cut([0, 8, 9], DEVICE, room=63)[-1]
+    slice = Packing.of(1, 9).cut([0, 8, 9], DEVICE, Room(63, 128))[-1]
     assert attention_cuda._flash_sizes(slice.offsets, slice.bounds)[2:] == (2, 9)
 
 
@@ -83,7 +84,7 @@ def test_the_gpu_kernels_are_called_with_fitting_shapes(documents, start, cudnn)
     q, k, v, offsets, bounds = (x.detach() for x in operands(documents, start, torch.bfloat16))
     q, k, v, offsets = (x.to("meta") for x in (q, k, v, offsets))
     with (
-        mock.patch.object(attention_cuda, "is_fused", lambda q: True),
+        mock.patch.object(attention_cuda, "is_fused", lambda *_: True),
         mock.patch.object(attention_cuda, "_prefers_cudnn", lambda *_: cudnn),
         mock.patch("torch.cuda.device"),
     ):

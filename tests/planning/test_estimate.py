@@ -2,19 +2,24 @@ import json
 from unittest import mock
 
 import pytest
+import torch
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from stretto.cli.compose import Composer
 from stretto.comm.mesh import Mesh
 from stretto.config import TrainConfig
-from stretto.data import Loader
+from stretto.data import Batch, Loader
 from stretto.ops.cpu import matmul
 from stretto.planning.estimate import fits, flops_per_token, memory, remedy
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
+from stretto.planning.plan import engine_options, make_plan, model_options
+from stretto.training.engines import build_engine
 from stretto.training.trainer import Trainer
 from tests.planning.test_plan import OWN, built, job, planned
+from tests.ranks import WORLD
+from tests.training.engine_tools import awkward, mesh_of
 
 SHAPE = (
     "device=cpu model.hidden_size=64 model.heads=4 model.layers=6 model.vocab_size=2000 train.global_batch=8"
@@ -36,18 +41,52 @@ def set_up(folder, overrides):
     return trainer, next(Loader(trainer.rows, 8, 8, 0).steps()).batches[0]
 
 
+def peak_of(trace, path):
+    trace.export_chrome_trace(str(path))
+    changes = [
+        event["args"] for event in json.loads(path.read_text())["traceEvents"] if event["name"] == "[memory]"
+    ]
+    return max(change["Total Allocated"] for change in changes) - changes[0]["Total Allocated"]
+
+
 @pytest.mark.parametrize("recompute", ["none", "cheap", "full"])
 @pytest.mark.parametrize("model", ["tiny", "gpt2-124m", "gptj-6b model.rope_size=8"])
 def test_the_memory_estimate_is_near_the_allocators_peak(tmp_path, model, recompute):
     trainer, batch = set_up(tmp_path, f"model={model} train.recompute={recompute}")
     with profile(profile_memory=True) as trace:
         trainer.build().accumulate([batch], 1.0)
-    trace.export_chrome_trace(str(tmp_path / "trace.json"))
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    totals = [event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]"]
     assert sum(memory(trainer.facts, trainer.plan, 128).values()) == pytest.approx(
-        max(totals) - totals[0], 0.15
+        peak_of(trace, tmp_path / "trace.json"), 0.15
     )
+
+
+def estimate_and_peak(group, overrides, folder):
+    """Of activations alone, in a job whose head outweighs its blocks."""
+    config, facts = job(overrides)
+    mesh = mesh_of(group, config.parallel.tp)
+    plan = make_plan(config, facts, Hardware("cpu", mesh.world, 2**30))
+    model = facts.blueprint.build(mesh.tp_group, **model_options(config, facts, plan))
+    engine = build_engine(model, awkward, mesh, config.optim, **engine_options(plan))
+    ids = torch.zeros(plan.micro_batch, 256, dtype=torch.int64)
+    with mock.patch.object(matmul, "MKL_IS_SLOW", False), profile(profile_memory=True) as trace:
+        engine.accumulate([Batch(ids, ids, torch.arange(0, ids.numel() + 1, 256))], 1.0)
+    engine.release()
+    return memory(facts, plan, 256)["activations"], peak_of(trace, folder / f"{mesh.rank}.json")
+
+
+@pytest.mark.parametrize(
+    ("world", "overrides"),
+    [
+        (1, "model.hidden_size=128 parallel.slices=4 train.global_batch=1 train.defer_gradients=false"),
+        (1, "model.hidden_size=128 parallel.slices=4 train.global_batch=1"),
+        (WORLD, f"model.hidden_size=16 parallel.tp={WORLD} parallel.slices=1 train.global_batch=4"),
+    ],
+    ids=["a gradient for each slice", "no gradient", "two buffers of logits"],
+)
+def test_the_estimate_counts_the_heads_buffers(ranks, tmp_path, world, overrides):
+    overrides += " model.heads=4 model.layers=1 model.vocab_size=16384"
+    estimate, peak = ranks.run(world, estimate_and_peak, overrides, tmp_path)[0]
+    assert estimate == pytest.approx(peak, 0.15)
 
 
 @pytest.mark.parametrize("overrides", ["model=gpt2-124m", "model.tied=false", "lora.rank=4"])

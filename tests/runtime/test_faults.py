@@ -37,7 +37,7 @@ def test_the_second_ctrl_c_interrupts_and_handlers_are_put_back():
 def choose(name, cards, rank, ranks):
     with (
         mock.patch.multiple(
-            torch.cuda, is_available=lambda: cards > 0, device_count=lambda: cards, set_device=id
+            "stretto.runtime.launch", count_gpus=lambda: cards, start_gpu=lambda i: torch.device("cuda", i)
         ),
         mock.patch.dict(os.environ, LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks)),
     ):

@@ -149,7 +149,7 @@ def shapes_of_unlike_replicas(group):
 
 
 def test_replicas_pad_to_the_largest_shapes_of_any(ranks):
-    assert ranks.run(WORLD, shapes_of_unlike_replicas) == [(127, 3)] * WORLD
+    assert ranks.run(WORLD, shapes_of_unlike_replicas) == [(100, 3, 256)] * WORLD
 
 
 def test_an_engine_replays_training_and_validation_of_one_shape_apart():

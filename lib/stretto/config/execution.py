@@ -16,12 +16,16 @@ class PrecisionConfig:
 
 
 @dataclass
-class PassConfig(PrecisionConfig):
+class KernelConfig(PrecisionConfig):
+    fused_attention: bool = option(True, "use flash or cuDNN attention, where there is a kernel")
+    triton: bool = option(True, "use Stretto's Triton kernels for AdamW, the loss and the int8 wire")
+
+
+@dataclass
+class PassConfig(KernelConfig):
     micro_batch: int = option(8, "most rows per forward pass on one replica")
     compile: bool | None = option(None, "compile the sublayers; null does so for training on a GPU")
     graphs: bool = option(True, "replay passes from CUDA graphs, where that is safe")
-    fused_attention: bool = option(True, "use flash or cuDNN attention, where there is a kernel")
-    triton: bool = option(True, "use Stretto's Triton kernels for AdamW, the loss and the int8 wire")
     matmul_accumulation: bool = option(True, "a bf16 matmul adds a weight's gradient to its fp32 sum itself")
     defer_gradients: bool = option(True, "queue weight gradients, to run while exchanges travel")
     carry_gradients: bool = option(True, "leave some of that queue to the next micro-batch's forward pass")
@@ -33,10 +37,14 @@ class PassConfig(PrecisionConfig):
 
 @dataclass
 class TensorParallelConfig:
-    tp: int = option(1, "tensor-parallel size; the remaining factor of the world size is data parallel")
-    slices: int | str = option("auto", "a number (1 turns overlap off), or auto: training times a few counts")
+    tp: int = option(
+        1, "tensor-parallel size; the remaining factor of the world size is data parallel", most=2**20
+    )
+    slices: int | str = option(
+        "auto", "a number (1 turns overlap off), or auto: training times a few counts", most=1024
+    )
     wire: str = option("exact", "what tensor parallelism sends: exact, or int8 for half the bytes of bf16")
-    timeout: int = option(600, "seconds after which a stuck collective ends the job")
+    timeout: int = option(600, "seconds after which a stuck collective ends the job", most=10**7)
 
     def __post_init__(self) -> None:
         at_least(1, "parallel.", self, "tp", "timeout")
@@ -66,7 +74,7 @@ class ParallelConfig(TensorParallelConfig):
 @dataclass
 class ClusterConfig:
     ranks: int | None = option(
-        None, "the world size that a dry run plans for; null is this job's, or parallel.tp"
+        None, "the world size that a dry run plans for; null is this job's, or parallel.tp", most=2**20
     )
     gpu_gib: float | None = option(
         None, "the memory of each GPU that it plans for; null is this machine's device"

@@ -8,14 +8,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stretto.errors import StrettoError
 from stretto.nn.vocabulary import check_ids
 from stretto.overlap import Context, Packing, Slice
 from stretto.overlap.slices import Past
 from stretto.overlap.steps import Runner, Step, StepResult
+from stretto.runtime.options import Bounds
 
 LONG = 512  # tokens in each slice from which a compiled model reads prompts with compiled steps
+# Not cuDNN, which builds a plan for each new length, and every token makes the keys longer.
+_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 _NOT_CACHED = (
     "Generation caches one call of context.attend for each step of a block, and no other mixing of tokens: "
@@ -150,6 +154,7 @@ def generate(
         raise StrettoError(
             "max_new_tokens and temperature must not be negative, and top_p must be in (0, 1]."
         )
+    Bounds(most=1e6).require("temperature", temperature, whole=False)
     ids = torch.tensor(list(itertools.chain(*prompts)))
     check_ids(ids, model.config.vocab_size, "token id")
     lengths = [len(prompt) for prompt in prompts]
@@ -214,7 +219,8 @@ class _Decoder:
             dropout.eval()
         try:
             x = model.embed(ids.to(self.device), slices)
-            states = model.decoder(x, slices=slices, head=last)
+            with sdpa_kernel(_ANY_LENGTH):
+                states = model.decoder(x, slices=slices, head=last)
         finally:
             for dropout in self.dropouts:
                 dropout.train()

@@ -11,27 +11,49 @@ from torch import Tensor
 
 from stretto.nn.vocabulary import IGNORED
 from stretto.overlap import Packing, Slice
-from stretto.overlap.slices import upload
+from stretto.overlap.slices import Room, upload
 from stretto.runtime.private import is_tracing
+from stretto.runtime.sizes import round_up
 
-FEWEST_DOCUMENTS = 63  # that a slice has room for, once rows hold several
+QUERY_BLOCK = 128  # tokens; flash attention starts a block of threads for each so many, or for half as many
+HEADROOM = 1.25  # that new shapes leave for later batches, in documents and in their length
+MOST_PADDING = 3.0  # shapes suit a batch while attention's grid is at most this many times what it needs
 
 
 class StaticShapes(NamedTuple):
     """Sizes to pad every slice to, so that batches with other documents and targets fit one CUDA graph.
 
-    They grow in few steps, and the larger of two is right for the batches of both.
+    The larger of two, size by size, is right for the batches of both.
     """
 
     documents: int  # 0 if each row is one document
     target_eighths: int  # of a slice's tokens
+    longest: int  # document, in tokens
 
     @classmethod
     def of(cls, packing: Packing, cuts: Sequence[int], labels: Tensor) -> "StaticShapes":
-        documents = packing.most_documents(cuts)
-        room = max(FEWEST_DOCUMENTS, 2 ** documents.bit_length() - 1) if documents else 0
         by_slice = next_tokens(labels.cpu(), packing).tensor_split(list(cuts[1:-1]))
-        return cls(room, max(1, *(math.ceil(int((ids != IGNORED).sum()) / _eighth(ids)) for ids in by_slice)))
+        eighths = max(1, *(math.ceil(int((ids != IGNORED).sum()) / _eighth(ids)) for ids in by_slice))
+        return cls(packing.most_documents(cuts), eighths, round_up(packing.longest, QUERY_BLOCK))
+
+    @property
+    def grid(self) -> int:
+        """Attention's blocks for one head: as many for each document as the longest needs."""
+        return self.documents * self.longest // QUERY_BLOCK
+
+    @property
+    def room(self) -> Room | None:
+        return Room(self.documents, self.longest) if self.documents else None
+
+    def suit(self, needed: "StaticShapes") -> bool:
+        """Whether these hold a batch that needs those, without much idle work."""
+        holds = all(mine >= theirs for mine, theirs in zip(self, needed, strict=True))
+        is_near = self.target_eighths <= needed.target_eighths + 1 and self.grid <= MOST_PADDING * needed.grid
+        return holds and is_near
+
+    def with_headroom(self) -> "StaticShapes":
+        longest = int(self.longest * HEADROOM) // QUERY_BLOCK * QUERY_BLOCK
+        return self._replace(documents=math.ceil(self.documents * HEADROOM), longest=longest)
 
 
 def _eighth(ids: Tensor) -> int:

@@ -190,7 +190,7 @@ class LanguageModel(nn.Module):
         check_ids(ids, self.config.vocab_size, "token id")
         packing, device = Packing.of(ids.shape[0], ids.shape[1], offsets), self.device
         self.check_length(packing.longest)
-        slices = self.decoder.cut(packing, device, static.documents if static else 0)
+        slices = self.decoder.cut(packing, device, static.room if static else None)
         if labels is None:
             return Inputs(upload(ids, device), slices, [], None)
         labels = labels if labels.is_meta or is_tracing() else labels.cpu()

@@ -20,7 +20,7 @@ from stretto.nn.sharding import group_of
 from stretto.nn.sublayers import rate
 from stretto.overlap import Packing, Slice, split_batch, split_seq
 from stretto.overlap.gradients import WeightGradients
-from stretto.overlap.slices import Offsets
+from stretto.overlap.slices import Offsets, Room
 from stretto.overlap.steps import RECOMPUTE, Runner
 from stretto.runtime.private import compiler_settings, never_compiled
 
@@ -75,7 +75,7 @@ class ContextDecoder(nn.Module):
         """Where to cut tokens whose rows start at the offsets `rows`."""
         return [0, rows[-1]]
 
-    def cut(self, packing: Packing, device: torch.device, room: int = 0) -> list[Slice]:
+    def cut(self, packing: Packing, device: torch.device, room: Room | None = None) -> list[Slice]:
         return packing.cut(self.cuts(packing.rows), device, room)
 
     def forward(

@@ -56,7 +56,7 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     arguments: Any = (grad, *ctx.saved_tensors, ctx.window, ctx.dropout)
     if not torch.is_grad_enabled():
         return *backward_op(*arguments), None, None, None, None
-    if ctx.dropout and attention_cuda.is_fused(grad):
+    if ctx.dropout and attention_cuda.is_fused(grad, ctx.dropout):
         raise RuntimeError("Flash attention's dropout cannot be differentiated twice: use eval() or float32.")
     return *attention_tiles.backward(*arguments), None, None, None, None
 

@@ -1,13 +1,17 @@
 """Attention on a GPU: cuDNN for equal whole rows, variable-length flash attention otherwise.
 
-Nothing here reads device memory on the host, so a CUDA graph can capture it.
+torch's public attention functions have no dropout on packed documents and no backward of their own to call,
+so this calls their kernels, once their selectors agree. Nothing here reads device memory on the host, so
+a CUDA graph can capture it.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stretto.ops import attention_tiles
 
@@ -17,7 +21,7 @@ aten = torch.ops.aten
 def has_fused_kernel(
     dtype: torch.dtype, head_size: int, capability: tuple[int, int], dropout: bool = False
 ) -> bool:
-    """Whether a GPU of that compute capability has a fused kernel for such heads."""
+    """Whether a GPU of that compute capability has a fused kernel for such heads, forward and backward."""
     is_half = dtype in (torch.bfloat16, torch.float16)
     # With less shared memory than an A100's, flash's backward has no kernel for some wide heads.
     is_small = (8, 6) <= capability <= (8, 9) or capability >= (12, 0)
@@ -25,11 +29,29 @@ def has_fused_kernel(
     return is_half and head_size % 8 == 0 and head_size <= 256 and capability >= (8, 0) and not no_backward
 
 
-def is_fused(q: Tensor) -> bool:
+@functools.cache
+def flash_can_train(device: torch.device, dtype: torch.dtype, head_size: int, dropout: bool) -> bool:
+    """torch's own verdict on this card and build. The kernels themselves do not check all that it does.
+
+    It is asked as for training and whatever `sdpa_kernel` says, so that forward and backward always agree.
+    """
+    with (
+        torch.cuda.device(device),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+    ):
+        x = torch.empty(1, 1, 2, head_size, dtype=dtype, device=device, requires_grad=True)
+        return cuda.can_use_flash_attention(cuda.SDPAParams(x, x, x, None, 0.5 * dropout, True, False))
+
+
+def is_fused(q: Tensor, dropout: float = 0.0) -> bool:
     """Whether `q [tokens, heads, size]` has a fused GPU kernel."""
     if not (q.is_cuda and q.numel()):
         return False
-    return has_fused_kernel(q.dtype, q.shape[-1], torch.cuda.get_device_capability(q.device))
+    size, drops = q.shape[-1], dropout > 0
+    predicted = has_fused_kernel(q.dtype, size, torch.cuda.get_device_capability(q.device), drops)
+    return predicted and flash_can_train(q.device, q.dtype, size, drops)
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -51,9 +73,11 @@ def _prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int,
     if not equal or dropout or 0 < window < length or q.shape[-1] > 128:
         return False
     q, k, v = (_rows(x, length) for x in (q, k, v))
-    return (
-        torch._fused_sdp_choice(q, k, v, is_causal=True, enable_gqa=True) == SDPBackend.CUDNN_ATTENTION.value
-    )
+    if not cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, True, True)):
+        return False
+    # Where both kernels can run, only this says which torch would take. It avoids cuDNN's faulty releases.
+    choice = torch._fused_sdp_choice(q, k, v, is_causal=True, enable_gqa=True)
+    return choice == SDPBackend.CUDNN_ATTENTION.value
 
 
 def _flash_sizes(offsets: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor, int, int]:
@@ -69,7 +93,7 @@ def _flash_window(window: int) -> dict[str, Any]:
 def forward(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int, dropout: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if not is_fused(q):
+    if not is_fused(q, dropout):
         return attention_tiles.forward(q, k, v, offsets, bounds, window, dropout)
     q, k, v = map(_aligned, (q, k, v))
     length = bounds.tolist()[0]
@@ -99,7 +123,7 @@ def backward(
     window: int,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if not is_fused(q):
+    if not is_fused(q, dropout):
         return attention_tiles.backward(grad, q, k, v, out, lse, state, offsets, bounds, window, dropout)
     q, k, v = map(_aligned, (q, k, v))
     length = bounds.tolist()[0]

@@ -8,6 +8,8 @@ Decoding rotates the integer codes, which is exact in any order of summation, an
 afterwards. Every rank therefore gets the same bits from a packet.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -59,7 +61,7 @@ def encode(x: Tensor) -> Tensor:
     blocks = block_count(n)
     x = x.contiguous()
     x = (F.pad(x, (0, -n % BLOCK)) if n % BLOCK else x).unflatten(-1, (blocks, BLOCK))
-    rotated = _rotate(x, _HADAMARD)
+    rotated = _rotate(x, _hadamard(x.device))
     work = rotated.to(torch.float32, copy=True)
     scales = work.abs_().amax(-1).div_(LEVELS).clamp_(min=SMALLEST_SCALE).bfloat16()
     work.copy_(rotated).div_(scales.float()[..., None]).round_()
@@ -87,6 +89,12 @@ def decode_sum(packets: Tensor, n: int) -> Tensor:
     return _trim(total, n, torch.float32)
 
 
+@functools.cache
+def _hadamard(device: torch.device) -> Tensor:
+    """Copied once, because a CUDA graph cannot capture a copy from the host."""
+    return _HADAMARD.to(device)
+
+
 def _check(packet: Tensor, n: int) -> None:
     if packet.dtype != torch.uint8 or packet.shape[-1] != encoded_size(n):
         raise StrettoError(
@@ -108,18 +116,18 @@ def _unpack(packet: Tensor, n: int) -> tuple[Tensor, Tensor]:
     codes, scale_bytes, _ = _fields(packet, blocks)
     scales = packet.new_empty(*packet.shape[:-1], blocks, 1, dtype=torch.bfloat16)
     scales.view(torch.uint8).copy_(scale_bytes.unflatten(-1, (blocks, 2)))
-    return _rotate_back(codes, _HADAMARD), scales.float()
+    return _rotate_back(codes, _hadamard(codes.device)), scales.float()
 
 
 @on_cpu(cpu.rotate)
 def _rotate(blocks: Tensor, hadamard: Tensor) -> Tensor:
     """Takes means rather than sums, which could overflow."""
-    return _matmul(blocks.float(), hadamard.to(blocks.device, torch.float32) / BLOCK)
+    return _matmul(blocks.float(), hadamard.float() / BLOCK)
 
 
 @on_cpu(cpu.rotate_back)
 def _rotate_back(codes: Tensor, hadamard: Tensor) -> Tensor:
-    return _matmul(codes.float(), hadamard.to(codes.device, torch.float32))
+    return _matmul(codes.float(), hadamard.float())
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -33,9 +33,9 @@ def new_statistics(logits: Tensor, columns: Tensor) -> Tensor:
 @torch.library.custom_op("stretto::softmax_gradient_", mutates_args=("logits",))
 def gradient_(logits: Tensor, columns: Tensor, log_sums: Tensor) -> None:
     """Overwrite the logits with `exp(logits - log_sums)`, less one at the targets. `log_sums` is [n]."""
-    probabilities = (logits - log_sums[:, None]).exp()
-    is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
-    logits.copy_(probabilities - is_target.to(probabilities.dtype))
+    probabilities = (logits - log_sums[:, None]).exp_()
+    ones = (columns >= 0).to(probabilities.dtype)[:, None]
+    logits.copy_(probabilities.scatter_add_(1, columns.clamp(min=0)[:, None], -ones))
 
 
 gradient_.register_fake(lambda *arguments: None)

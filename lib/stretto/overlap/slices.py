@@ -4,7 +4,7 @@ import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,13 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
     if x.is_cpu and device.type == "cuda":
         return x.pin_memory().to(device, non_blocking=True)
     return x.to(device)
+
+
+class Room(NamedTuple):
+    """What a padded slice can hold."""
+
+    documents: int
+    longest: int  # tokens in one of them
 
 
 @dataclass(frozen=True)
@@ -75,8 +82,8 @@ class Packing:
             return 0
         return max(len(self._starts_within(a, b)) + 1 for a, b in itertools.pairwise(cuts))
 
-    def cut(self, cuts: Sequence[int], device: torch.device, room: int = 0) -> list["Slice"]:
-        """One slice between each two cuts. With `room` for that many documents, all shapes are static."""
+    def cut(self, cuts: Sequence[int], device: torch.device, room: Room | None = None) -> list["Slice"]:
+        """One slice between each two cuts. Padded to `room`, all shapes are static."""
         positions = upload(self.positions(), device)
         return [self._slice(a, b, positions[a:b], room) for a, b in itertools.pairwise(cuts)]
 
@@ -84,7 +91,7 @@ class Packing:
         first, last = bisect.bisect_right(self.documents, start), bisect.bisect_left(self.documents, stop)
         return self.documents[first:last]
 
-    def _slice(self, start: int, stop: int, positions: Tensor, room: int) -> "Slice":
+    def _slice(self, start: int, stop: int, positions: Tensor, room: Room | None) -> "Slice":
         earlier, at_stop = (cut - _last_up_to(self.rows, cut) for cut in (start, stop))
         inner = self._starts_within(start, stop)
         queries = np.array([start, *inner, stop]) - start
@@ -93,8 +100,9 @@ class Packing:
         equal = not earlier and lengths.min() == lengths.max()
         offsets, bounds = np.stack([queries, keys]), [lengths.max(), np.diff(keys).max(), equal]
         if room:
-            offsets = np.pad(offsets, [(0, 0), (0, room - len(lengths))], mode="edge")
-            bounds = [min(row_length, stop - start), row_length, False]
+            offsets = np.pad(offsets, [(0, 0), (0, room.documents - len(lengths))], mode="edge")
+            longest = min(room.longest, row_length)
+            bounds = [min(longest, stop - start), longest, False]
         return Slice(
             positions,
             upload(torch.from_numpy(offsets.astype(np.int32)), positions.device),

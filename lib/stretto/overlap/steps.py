@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from stretto.comm import Partial
+from stretto.overlap.gradients import QueuedWeight
 from stretto.overlap.scope import Loan, step_scope
 from stretto.overlap.slices import Context, Past, Slice
 from stretto.runtime.private import expect_other_sizes
@@ -57,7 +58,8 @@ class Runner:
         step = step._replace(norm=_unbound(step.norm), update=_unbound(step.update))
         if h is not None and not h.dim():  # so that the first block needs no code of its own
             h = torch.zeros_like(x, requires_grad=x.requires_grad)
-        _mark_lengths(slice, x, h, *past)
+        queued = [loan.stand_in for loan in loans if isinstance(loan.stand_in, QueuedWeight)]
+        _mark_lengths(slice, x, h, *past, *(slot for w in queued for slot in (w.grad_slot, w.x_slot)))
         with step_scope(step.modules, loans):
             return StepResult(
                 *_compiled(self.backend)(self.recompute, True, _update, step, x, h, slice, past)

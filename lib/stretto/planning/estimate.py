@@ -1,13 +1,14 @@
 """What a job will cost in arithmetic and in memory, worked out without running it."""
 
 import itertools
+import math
 from typing import Any
 
 from stretto.config import TrainConfig
 from stretto.errors import StrettoError
 from stretto.models.config import GPTConfig
 from stretto.nn.linear import deal_heads
-from stretto.ops.cross_entropy import chunk_rows
+from stretto.ops.cross_entropy import CUDA_ALIGNMENT, chunk_rows
 from stretto.planning.facts import ModelFacts
 from stretto.planning.plan import Plan, make_plan, overridden
 
@@ -55,14 +56,40 @@ def _activations(model: ModelFacts, plan: Plan, tokens: int) -> float:
     """Values that the forward pass keeps, and the most that the head or one block's backward adds to them."""
     shape = model.blueprint.architecture
     kept = shape.layers * _block(shape, plan, plan.recompute) + 3 * shape.hidden_size
-    local_vocabulary = shape.vocab_size / plan.tp
-    cuda = plan.hardware.device == "cuda"
-    logits = min(tokens, chunk_rows(cuda, shape.vocab_size if plan.tp == 1 else None)) * local_vocabulary
-    # A head that cannot add its gradient straight to the sums makes it as a tensor of its own.
-    needs_no_tensor = model.parameters.frozen or plan.deferred_gradients
-    head_gradient = 0 if needs_no_tensor else 2 * local_vocabulary * shape.hidden_size
     in_backward = tokens * _block(shape, plan, "none") * (0.5 if plan.recompute == "none" else 0.75)
-    return tokens * kept + head_gradient + max(logits, in_backward)
+    held, passing = _head(model, plan, tokens)
+    weight = _head_size(shape, plan)
+    waiting = weight if held and shape.tied else 0  # the head's gradient, for the embedding's
+    # Backward ends with the embedding's gradient, when the activations are gone.
+    at_end = waiting + (0 if model.parameters.frozen or plan.sparse_embedding else weight)
+    return max(tokens * kept + max(held + passing, waiting + in_backward), at_end)
+
+
+def _head_size(shape: GPTConfig, plan: Plan) -> float:
+    return shape.vocab_size / plan.tp * shape.hidden_size
+
+
+def _head(model: ModelFacts, plan: Plan, tokens: int) -> tuple[float, float]:
+    """Values that the head holds from forward to backward, and the most that it adds for a moment."""
+    shape, cuda = model.blueprint.architecture, plan.hardware.device == "cuda"
+    weight, wide = _head_size(shape, plan), 4 / plan.dtype.itemsize  # an fp32 value counts as this many
+    in_slice = math.ceil(tokens / plan.slices)
+    rows = chunk_rows(cuda, shape.vocab_size if plan.tp == 1 else None)
+    logits = min(in_slice, rows) * shape.vocab_size / plan.tp
+    # In a group, the next chunk's logits are made while this one's statistics travel.
+    passing = logits * (2 if plan.tp > 1 and in_slice > rows else 1)
+    if cuda and not plan.triton:  # the plain softmax works on copies in fp32
+        passing += logits * (wide if wide == 1 else 2 * wide)
+    if cuda and shape.vocab_size % CUDA_ALIGNMENT:  # a padded copy of the weight
+        passing += weight
+    if model.parameters.frozen:
+        return 0, passing
+    if cuda and wide > 1 and not plan.matmul_accumulation:  # the product, before it is added
+        passing += weight
+    if plan.deferred_gradients:  # the gradient goes straight to the sums
+        return 0, passing
+    # Each slice keeps a gradient of its own in fp32. On a GPU, backward scales it into a copy.
+    return plan.slices * wide * weight, max(passing, weight if cuda else 0)
 
 
 def _block(shape: GPTConfig, plan: Plan, recompute: str) -> float:

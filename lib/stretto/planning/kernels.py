@@ -1,28 +1,39 @@
 """Holding the dispatcher to the kernels that a plan allows."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from torch.library import CustomOpDef
+import torch
 
+from stretto.config.execution import KernelConfig
 from stretto.ops import adamw, attention, int8, matmul, softmax
-from stretto.planning.plan import FastPath, Plan
+from stretto.planning.plan import Plan
 
 TRITON_OPS = (adamw.step_op, softmax.statistics, softmax.gradient_, int8.encode, int8.decode, int8.decode_sum)
 
 
-@contextmanager
-def kernels_of(plan: Plan) -> Iterator[None]:
+def kernels_of(plan: Plan) -> AbstractContextManager[None]:
     """Within, the ops of each path that is off run their plain references, on every thread.
 
     Keep a pass's forward and backward within one such block. A CUDA graph keeps the kernels of its capture.
     """
-    device = plan.hardware.device
-    paths: list[tuple[FastPath, tuple[CustomOpDef, ...]]]
-    paths = [(plan.fused_attention, (attention.attention_op, attention.backward_op))]
-    if device == "cuda":
-        paths += [(plan.triton, TRITON_OPS), (plan.matmul_accumulation, (matmul.add_wide_product_,))]
+    paths = plan.fused_attention, plan.triton, plan.matmul_accumulation
+    return _only(plan.hardware.device, *map(bool, paths))
+
+
+def kernels_for_inference(device: torch.device, config: KernelConfig) -> AbstractContextManager[None]:
+    """The same for a job without a plan. The ops themselves avoid what the machine cannot run."""
+    return _only(device.type, config.fused_attention, config.triton, True)
+
+
+@contextmanager
+def _only(device: str, fused_attention: bool, triton: bool, accumulation: bool) -> Iterator[None]:
+    plain = [] if fused_attention else [attention.attention_op, attention.backward_op]
+    if device == "cuda" and not triton:
+        plain += TRITON_OPS
+    if device == "cuda" and not accumulation:
+        plain.append(matmul.add_wide_product_)
     with ExitStack() as stack:
-        for op in (op for path, ops in paths if not path for op in ops):
+        for op in plain:
             stack.enter_context(op.set_kernel_enabled(device, False))
         yield

@@ -250,14 +250,21 @@ def precision_on(hardware: Hardware, config: PrecisionConfig) -> str:
     best = "bf16" if capability and capability >= (8, 0) else "fp32"
     if asked == "auto":
         return best
-    least, cards = _NEEDS.get(asked, ((0, 0), ""))
-    if (capability < least) if capability else asked == "fp8":
-        found = "this GPU has {}.{}".format(*capability) if capability else "the device is a CPU"
-        raise StrettoError(
-            f"train.precision={asked} needs an NVIDIA card of compute capability {least[0]}.{least[1]} or "
-            f"later ({cards} and newer), but {found}. Set train.precision={best}."
-        )
-    return asked
+    if asked == "fp32" or (asked == "bf16" and capability is None):
+        return asked
+    (major, minor), cards = _NEEDS[asked]
+    if capability is None:
+        found = "the device is a CPU"
+    elif asked == "fp8" and not hardware.nvidia:
+        found = "this GPU is not NVIDIA's"
+    elif capability < (major, minor):
+        found = f"this GPU has {capability[0]}.{capability[1]}"
+    else:
+        return asked
+    raise StrettoError(
+        f"train.precision={asked} needs an NVIDIA card of compute capability {major}.{minor} or later "
+        f"({cards} and newer), but {found}. Set train.precision={best}."
+    )
 
 
 def weight_dtype(precision: str) -> torch.dtype:
@@ -320,11 +327,12 @@ def _why_attention_is_unfused(precision: str, model: ModelFacts, hardware: Hardw
     drops = shape.attention_dropout > 0
     if capability is None:
         return _reason(drops, "attention dropout on a CPU")
-    return _reason(
-        not has_fused_kernel(weight_dtype(precision), shape.head_size, capability, drops),
-        f"no fused attention for {precision} heads of size {shape.head_size}{' with dropout' * drops} "
-        f"at compute capability {capability[0]}.{capability[1]}",
-    )
+    # A later card can have less shared memory, so each kind must be asked.
+    for major, minor in sorted({capability, *hardware.others}):
+        if not has_fused_kernel(weight_dtype(precision), shape.head_size, (major, minor), drops):
+            heads = f"{precision} heads of size {shape.head_size}{' with dropout' if drops else ''}"
+            return f"no fused attention for {heads} at compute capability {major}.{minor}"
+    return _reason(not hardware.flash, "this PyTorch has no flash attention for the card")
 
 
 def _reason(applies: bool, text: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +14,16 @@ from stretto.comm import Group
 from stretto.comm.links import Link
 from stretto.comm.mesh import Mesh
 from stretto.models.language_model import build_block
-from stretto.nn import Packing, ParallelContextDecoder, add_lora
+from stretto.nn import Packing, ParallelContextDecoder
 from stretto.nn.guards import Guards
+from stretto.nn.linear import parallel_linears
 from stretto.nn.passes import Pass
+from stretto.ops import int8
 from stretto.overlap.gradients import WeightGradients
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.plan import Plan
 from stretto.runtime.capture import Recorder, everywhere
+from stretto.runtime.private import compiler_settings
 
 BLOCKS = 4
 CANDIDATES = (1, 2, 3, 4, 6, 8)
@@ -34,7 +38,7 @@ class Timings:
 
     by_slices: dict[int, float]
     compute: float  # with nothing exchanged
-    int8: float | None  # the chosen plan on the int8 wire, if that is not the wire already
+    int8: float | None  # the share of the bytes that the int8 wire would send; None if that is the wire
     tp: int
 
     @property
@@ -47,7 +51,8 @@ class Timings:
         hidden = min((blocking - best) / wire, 1) if wire else 1
         notes = [f"communication takes {wire / compute:.2f}x the compute, {hidden:.0%} of it hidden"]
         if self.int8 is not None:
-            notes.append(f"parallel.wire=int8 runs the blocks at {best / self.int8:.2f}x this speed")
+            limit = max(compute, wire * self.int8)
+            notes.append(f"parallel.wire=int8 at up to {max(best / limit, 1):.2f}x this speed")
         # Half the ranks take half the tokens, and a ring among n sends (n - 1) / n of them.
         smaller = max(n for n in range(1, self.tp) if self.tp % n == 0)
         limit = max(compute, wire * (smaller - 1) / (self.tp - 1))
@@ -66,27 +71,33 @@ def measure(blueprint: Blueprint, plan: Plan, seq_len: int, mesh: Mesh) -> Timin
     probe, rows = _Probe(blueprint, plan, seq_len, mesh), plan.micro_batch
     # Rows that do not divide evenly leave one slice waiting for another.
     counts = [n for n in CANDIDATES if n <= 2 or rows % n == 0 or n % rows == 0]
-    trials = {count: probe.passes(count, plan.wire) for count in counts}
+    trials = {count: probe.passes(count) for count in counts}
     *times, compute = _time([*trials.values(), probe.compute_alone()], mesh)
     by_slices = dict(zip(counts, times, strict=True))
-    int8 = _time([probe.passes(fewest_good(by_slices), "int8")], mesh)[0] if plan.wire == "exact" else None
+    if plan.compilation:  # or the job would find this code for any length, and not compile for its own
+        torch.compiler.reset()
     if probe.queue:
         probe.queue.close()
     if mesh.device.type == "cuda":  # the run's peak is reported, and decides whether graphs have room
         torch.cuda.reset_peak_memory_stats()
-    return Timings(by_slices, compute, int8, plan.tp)
+    values = 8 * int8.BLOCK
+    int8_bytes = int8.encoded_size(values) / (values * plan.dtype.itemsize) if plan.wire == "exact" else None
+    return Timings(by_slices, compute, int8_bytes, plan.tp)
 
 
 class _Probe:
-    """Sample blocks. They are not compiled, which would cost a compilation for each candidate."""
+    """Sample blocks. They run as the job's will, but compiled for any length, so candidates share code."""
 
     def __init__(self, blueprint: Blueprint, plan: Plan, seq_len: int, mesh: Mesh) -> None:
         shape = replace(blueprint.architecture, layers=min(BLOCKS, blueprint.architecture.layers))
         factory: dict[str, Any] = {"device": mesh.device, "dtype": plan.dtype}
         blocks = [build_block(shape, mesh.tp_group, **factory) for _ in range(shape.layers)]
-        self.decoder = ParallelContextDecoder(blocks, recompute=plan.recompute)
-        if blueprint.lora:
-            add_lora(self.decoder, *blueprint.lora)
+        self.decoder = ParallelContextDecoder(
+            blocks, wire=plan.wire, recompute=plan.recompute, compiled=bool(plan.compilation)
+        )
+        for layer in parallel_linears(blocks):
+            layer.fp8 = plan.precision == "fp8"
+        blueprint.adapt_blocks(self.decoder)
         self.packing = Packing.of(plan.micro_batch, seq_len)
         self.x = torch.randn(plan.micro_batch * seq_len, shape.hidden_size, **factory)
         self.mesh, self.recorder = mesh, Recorder() if plan.graphs else None
@@ -99,24 +110,20 @@ class _Probe:
             }
             self.queue = WeightGradients(sums, torch.ones((), device=mesh.device))
 
-    def passes(self, count: int, wire: str) -> Callable[[], Tensor]:
+    def passes(self, count: int) -> Callable[[], Tensor]:
         self.decoder.slices = count
-        slices = self.decoder.cut(self.packing, self.x.device)
-
-        def forward(x: Tensor) -> Tensor:
-            self.decoder.wire = wire
-            return self.decoder(x, slices=slices, gradients=self.queue)
-
-        return self._trial(forward)
+        slices = [replace(slice, varies=True) for slice in self.decoder.cut(self.packing, self.x.device)]
+        return self._trial(lambda x: self.decoder(x, slices=slices, gradients=self.queue))
 
     def compute_alone(self) -> Callable[[], Tensor]:
         """The schedule of a single rank, which takes this rank's term for the whole sum."""
         slices = self.packing.cut([0, len(self.x)], self.x.device)
         steps = [step for block in self.decoder.blocks for step in block.steps()]
-        run = self.decoder.runner(slices, self.x.dtype, None)
+        run = self.decoder.runner(slices, self.x.dtype, self.decoder.backend)
 
         def forward(x: Tensor) -> Tensor:
-            with Pass([], steps, slices, Link(Group()), run, Guards(), self.queue).forward() as schedule:
+            this = Pass([], steps, slices, Link(Group()), run, Guards(), self.queue)
+            with compiler_settings() if run.backend else nullcontext(), this.forward() as schedule:
                 handles = schedule.enter(x, 0.0)
                 for block in self.decoder.blocks:
                     handles = block(handles, schedule=schedule)

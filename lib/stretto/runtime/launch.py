@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from stretto.errors import StrettoError
+from stretto.runtime.cuda import count_gpus, start_gpu
 from stretto.runtime.faults import abort
 
 T = TypeVar("T")
@@ -27,8 +28,8 @@ MEETING_TIME = timedelta(minutes=30)
 
 def choose_device(name: str) -> torch.device:
     """Select this rank's device for `device=name`."""
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not cards):
+    cards = 0 if name == "cpu" else count_gpus()
+    if name != "cuda" and not cards:
         return torch.device("cpu")
     if not cards:
         raise StrettoError("device=cuda, but PyTorch sees no GPU. Check the driver, or set device=cpu.")
@@ -39,8 +40,7 @@ def choose_device(name: str) -> torch.device:
             f"This node runs {local_ranks} ranks but has {cards} GPU(s), and each rank needs its own. "
             f"Start at most {cards} with --nproc-per-node, or set device=cpu."
         )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    return start_gpu(local_rank)
 
 
 @contextmanager

@@ -18,10 +18,13 @@ norm_of_each = torch._foreach_norm
 keep_gpu_busy = torch.cuda._sleep  # queues a kernel that spins for this many clock cycles
 
 
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def labelled(name: str) -> AbstractContextManager[Any]:
     """A named range in a profiler's trace; free when nothing is recording."""
-    recording = torch.autograd.profiler._is_profiler_enabled
-    return torch.profiler.record_function(name) if recording else nullcontext()
+    return torch.profiler.record_function(name) if is_profiling() else nullcontext()
 
 
 def is_tracing() -> bool:
@@ -113,5 +116,8 @@ def compiler_settings() -> Iterator[None]:
         torch._dynamo.config.patch(recompile_limit=128),
         # Or a later run would trace the linear layers' backward again, before it found their kernels.
         torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True),
+        # Or on a GPU recomputed dropout would draw from generators of the compiler's own, seeded once from
+        # the CPU's: alike on all tensor-parallel ranks, and deaf to each micro-batch's seed.
+        torch._functorch.config.patch(graphsafe_rng_functionalization=False),
     ):
         yield

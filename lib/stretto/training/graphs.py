@@ -13,11 +13,11 @@ from stretto.data import Batch
 from stretto.models.inputs import Inputs, StaticShapes
 from stretto.models.language_model import LanguageModel
 from stretto.runtime.capture import Recorder, Replay, everywhere
-from stretto.runtime.private import copy_each_
+from stretto.runtime.private import copy_each_, is_profiling
 from stretto.runtime.progress import announce
 
 WARM_UP = 2  # plain runs of a shape before it is captured: compilers and NCCL cannot start up in a capture
-MOST = 32  # graphs for training, and as many for evaluation; further shapes run plainly
+MOST = 48  # graphs for training, and as many for evaluation; further shapes run plainly
 
 Work = Callable[[list[Inputs]], Tensor]
 
@@ -44,7 +44,7 @@ class Graphs:
         largest = torch.tensor([self.model.static_shapes(b.labels, b.offsets) for b in batches]).amax(0)
         if self.mesh.replicas > 1:
             dist.all_reduce(largest, dist.ReduceOp.MAX, self.mesh.control)
-        return StaticShapes(*largest.tolist())
+        return self.training.shapes_for(StaticShapes(*largest.tolist()))
 
     def train(self, work: Work, inputs: list[Inputs], role: Hashable) -> Tensor:
         """`work(inputs)`, which must write to memory that stays in place. `role` tells its kinds apart."""
@@ -54,7 +54,7 @@ class Graphs:
     def evaluate(self, batch: Batch) -> Tensor:
         """The summed loss of a model that is in evaluation mode."""
         model = self.model
-        static = model.static_shapes(batch.labels, batch.offsets)
+        static = self.evaluation.shapes_for(model.static_shapes(batch.labels, batch.offsets))
         inputs = model.prepare(batch.ids, batch.labels, batch.offsets, static)
         return self.evaluation.launch(lambda one: model(one[0], reduction="sum"), [inputs], None)
 
@@ -73,9 +73,18 @@ class _Shelf:
         self.recorder, self.device, self.groups = recorder, device, groups
         self.seen: Counter[Hashable] = Counter()
         self.graphs: dict[Hashable, _Graph] = {}
+        self.shapes: list[StaticShapes] = []
         self.has_room: bool | None = None
 
+    def shapes_for(self, needed: StaticShapes) -> StaticShapes:
+        """The tightest of the shapes in use that suit, so that few graphs serve a whole run."""
+        if not any(shapes.suit(needed) for shapes in self.shapes):
+            self.shapes.append(needed.with_headroom())
+        return min((shapes for shapes in self.shapes if shapes.suit(needed)), key=lambda shapes: shapes.grid)
+
     def launch(self, work: Work, inputs: list[Inputs], role: Hashable) -> Tensor:
+        if is_profiling():  # a replay has no named ranges; all ranks trace the same steps
+            return work(inputs)
         key = role, *map(_signature, inputs)
         tensors = [x for one in inputs for x in one.tensors()]
         self.seen[key] += 1
