@@ -84,12 +84,20 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding):
     assert texts(path, encoding=encoding) == ["café €"]
 
 
-def test_another_delimiter_is_refused_until_it_is_named(tmp_path):
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("start", ["id{0}text", '{0}\n"id"{0}"text"', "sep={0}\nid{0}text"])
+def test_the_header_shows_the_delimiter(tmp_path, name, delimiter, start):
+    (tmp_path / name).write_text(start.format(delimiter) + f'\n1{delimiter}"a, b; c|d"\n')
+    assert texts(tmp_path / name) == ["a, b; c|d"]
+
+
+def test_a_rare_delimiter_is_refused_until_it_is_named(tmp_path):
     path = tmp_path / "a.csv"
-    path.write_text("id;text\n1;one, two\n")
-    with pytest.raises(StrettoError, match=r"line 1: .*id;text.*data.delimiter"):
+    path.write_text("id:text\n1:one, two\n")
+    with pytest.raises(StrettoError, match=r"line 1: .*id:text.*data.delimiter"):
         rows_of(path)
-    assert texts(path, delimiter=";") == ["one, two"]
+    assert texts(path, delimiter=":") == ["one, two"]
 
 
 def test_a_named_field_outranks_default_ones(tmp_path):

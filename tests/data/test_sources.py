@@ -104,7 +104,7 @@ def test_a_hub_data_set_by_name(tmp_path, monkeypatch):
         prepare(DataConfig(valid="owner/name"), BYTES, "valid")
 
 
-@pytest.mark.parametrize("pattern", [".", "**/*.txt", "**", "*"])
+@pytest.mark.parametrize("pattern", [".", "**/*.txt", "**", "*", "**/*"])
 def test_links_add_nothing_and_change_no_order(corpus, monkeypatch, pattern):
     monkeypatch.chdir(corpus)
     (corpus / "a-sibling").symlink_to("sub")

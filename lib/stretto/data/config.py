@@ -48,7 +48,7 @@ class DataConfig:
     messages_field: str = option("messages", "the field that holds a conversation")
     format: str | None = option(None, "text, jsonl, json, csv, tsv or parquet; null: by each file's name")
     encoding: str = option("utf-8", "of text, JSON and CSV files")
-    delimiter: str = option(",", "between the cells of a CSV file")
+    delimiter: str = option(",", "between the cells of a CSV file; a header shows ; | and tabs by itself")
     quoted: bool | None = option(
         None, "whether quotes enclose the cells of a table, or are text; null: as each TSV file shows"
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 def files_named(name: str) -> list[Path] | None:
     """The files in order of name, hidden ones aside; None if nothing has that name."""
     path = Path(name).expanduser()
-    matches = [path] if path.exists() else sorted(set(_matches(path)))
+    matches = [path] if path.exists() else [match for match in _matches(path) if not _leads_up(match)]
     if not matches:
         return None
     files = {match for match in matches if not match.is_dir()}
@@ -23,6 +23,11 @@ def count_links(path: Path) -> int:
     return sum(part.is_symlink() for part in (path, *path.parents))
 
 
+def _leads_up(path: Path) -> bool:
+    """True for a link to a folder above it, which would lead round in a loop or out of the corpus."""
+    return path.is_dir() and path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
+
+
 def _matches(pattern: Path) -> Iterator[Path]:
     """As `glob.glob`, whose `**` would follow a link to a parent until the system stops it."""
     if "**" not in pattern.parts:
@@ -31,14 +36,14 @@ def _matches(pattern: Path) -> Iterator[Path]:
         return
     at = pattern.parts.index("**")
     tops = [top for top in _matches(Path(*pattern.parts[:at])) if top.is_dir()]
-    for folder, _ in _walk(sorted(tops)):
+    for folder, _ in _walk(tops):
         yield from _matches(Path(glob.escape(str(folder)), *pattern.parts[at + 1 :]))
 
 
 def _walk(tops: list[Path]) -> Iterator[tuple[Path, list[Path]]]:
     """Each folder from `tops` down with its files, once, and by a path without links if it has one."""
     seen: set[Path] = set()
-    waiting = deque(sorted(tops, key=count_links))
+    waiting = deque(sorted(tops, key=lambda top: (count_links(top), top)))
     while waiting:
         folder = waiting.popleft()
         if (real := folder.resolve()) in seen:
@@ -54,6 +59,6 @@ def _walk(tops: list[Path]) -> Iterator[tuple[Path, list[Path]]]:
                     files.append(path)
                 elif not child.is_symlink():
                     waiting.appendleft(path)
-                elif not real.is_relative_to(path.resolve()):  # a link upwards leads out of the corpus
+                elif not _leads_up(path):
                     waiting.append(path)
         yield folder, files

@@ -23,6 +23,8 @@ from stretto.data.records import MAX_RECORD, Fields, Record, Text, normal, too_l
 from stretto.errors import StrettoError
 
 BLOCK = 2**16  # characters of a text file read at a time
+DELIMITERS = ",;\t|"
+SEPARATOR_LINE = re.compile(r"sep=(.)")  # Excel's first line, which names the delimiter
 BEFORE_RECORD = re.compile(r"\s*[\[,]\s*")
 
 Table = Iterator[tuple[str, Any]]  # (place, named values)
@@ -64,6 +66,8 @@ def read(path: Path, config: DataConfig, advance: Callable[[int], object]) -> It
     fields = Fields(config)
 
     def cells(file: IO[bytes], delimiter: str) -> Table:
+        if config.delimiter == ",":
+            delimiter = _delimiter(_all_lines(path, config), fields, delimiter)
         quoted = config.quoted
         if quoted is None:
             quoted = delimiter != "\t" or is_quoted(partial(_all_lines, path, config), path)
@@ -194,6 +198,18 @@ def _lines_before_repeated_key(text: str) -> int:
     return text.count("\n", 0, at)
 
 
+def _delimiter(lines: Iterator[str], fields: Fields, expected: str) -> str:
+    """The delimiter at which the header names a record's fields. Spreadsheets choose theirs by locale."""
+    header = next((line for line in lines if line.strip('\n ",;\t')), "")
+    if named := SEPARATOR_LINE.fullmatch(header.rstrip("\n")):
+        return named[1]
+    for delimiter in (expected, *DELIMITERS):
+        with suppress(StrettoError):
+            fields.require([name.strip().strip('"') for name in header.split(delimiter)], "")
+            return delimiter
+    return expected
+
+
 def _csv(file: IO[str], path: Path, fields: Fields, delimiter: str, quoted: bool) -> Table:
     rows = _cells(file, path, delimiter, quoted)
     for place, header in itertools.islice(rows, 1):
@@ -222,7 +238,8 @@ def _cells(file: IO[str], path: Path, delimiter: str, quoted: bool) -> Iterator[
     line = 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            is_preamble = line == 1 and SEPARATOR_LINE.fullmatch(delimiter.join(cells))
+            if any(cell.strip() for cell in cells) and not is_preamble:
                 yield f"{path}, line {line}", cells
             line = reader.line_num + 1
     except csv.Error as error:
