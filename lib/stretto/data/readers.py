@@ -200,7 +200,7 @@ def _lines_before_repeated_key(text: str) -> int:
 
 def _delimiter(lines: Iterator[str], fields: Fields, expected: str) -> str:
     """The delimiter at which the header names a record's fields. Spreadsheets choose theirs by locale."""
-    header = next((line for line in lines if line.strip('\n ",;\t')), "")
+    header = next((line for line in lines if line.strip('\n "' + DELIMITERS)), "")
     if named := SEPARATOR_LINE.fullmatch(header.rstrip("\n")):
         return named[1]
     for delimiter in (expected, *DELIMITERS):
