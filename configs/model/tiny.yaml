@@ -14,6 +14,5 @@ model:
   ffn_bias: false
 optim:
   lr: 3e-3
-  warmup: 20
 log:
   sample_tokens: 200

@@ -10,14 +10,15 @@ from stretto.config import TrainConfig
 
 
 def work(config: TrainConfig, accepted: Callable[[], None]) -> float | bool | None:
-    from stretto.planning.summary import dry_run
+    from stretto.checking.proof import prove
+    from stretto.training.dry_run import dry_run
     from stretto.training.outcome import final_loss
     from stretto.training.trainer import train
 
     if config.dry_run:
         dry_run(config)
         return None
-    return final_loss(config.run_dir) if train(config, accepted) else False
+    return final_loss(config.run_dir) if train(config, accepted, prove) else False
 
 
 command = Command("train", __doc__, TrainConfig, work, together=True, owns_run_dir=True)

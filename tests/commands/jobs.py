@@ -18,7 +18,7 @@ from tests.ranks import DEVICE, assert_near
 
 COMMANDS = {"train": train.command, "evaluate": evaluate.command, "generate": generate.command}
 HERE = [f"device={DEVICE.type}", "train.precision=fp32"]
-QUIET = ["log.sample_tokens=0", "log.tensorboard=false", "train.compile=false"]
+QUIET = ["log.sample_tokens=0", "log.tensorboard=false", "train.compile=false", "train.prove=false"]
 # Nothing divides evenly, the one KV head is shared, and the gradient is always clipped.
 SMALL = [
     "model.hidden_size=24",

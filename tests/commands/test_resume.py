@@ -68,7 +68,6 @@ def test_a_finished_run_is_left_alone_until_it_gets_more_steps(job, finished, tm
         ("model.rope_base=500", "model.rope_base was 10000.0 and is now 500.0"),
         ("lora.rank=2", "lora.rank was 0 and is now 2"),
         ("train.seed=1", "train.seed was 0"),
-        ("train.global_batch=4", "train.global_batch was 5"),
         ("data.seq_len=16", "data.seq_len was 31"),
         ("data.train={folder}/other.jsonl", "data.train has other contents"),
     ],

@@ -11,7 +11,7 @@ import torch
 
 from stretto.runtime.launch import in_turn
 from stretto.training import trainer
-from stretto.training.checkpoint.manager import Snapshot
+from stretto.training.checkpoint.snapshot import Snapshot
 from stretto.training.engines import Engine
 from tests.commands.jobs import run
 

@@ -48,7 +48,7 @@ class OtherDefaults(GPT):
 
 @functools.cache
 def job(overrides):
-    config = Composer(TrainConfig).load(overrides.split())
+    config = Composer(TrainConfig).load(["data.seq_len=128", *overrides.split()])
     return config, ModelFacts.of(Blueprint.of(config, load_tokenizer(None)), config.parallel.tp)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from stretto.overlap.slices import upload
 from stretto.runtime import meter
-from stretto.training.checkpoint.manager import Snapshot
+from stretto.training.checkpoint.snapshot import Snapshot
 from tests.ranks import DEVICE
 from tests.streams import Race, as_cuda, simulated_streams
 from tests.training.engine_tools import make_engine, train
@@ -40,7 +40,11 @@ def test_a_snapshot_is_whole_before_it_is_written_and_the_next_step_leaves_it_al
         simulated_streams(without) as device,
     ):
         with as_cuda(device), mock.patch.object(engine.mesh, "device", CUDA):
-            boxes = Snapshot(engine).take()
+            with mock.patch("stretto.training.checkpoint.snapshot.pin"):
+                snapshot = Snapshot(engine)
+            for block in map(device.block_of, snapshot.host):  # as registering their memory would leave them
+                block.pinned, block.uses = True, {}
+            boxes = snapshot.take()
         before = [box.values.clone() for box in boxes]
         train(engine, [0])
         assert all(torch.equal(box.values, values) for box, values in zip(boxes, before, strict=True))

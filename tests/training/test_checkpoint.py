@@ -5,16 +5,18 @@ import json
 import math
 import pickle
 import resource
+import subprocess
 import threading
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from stretto.errors import StrettoError
-from stretto.training.checkpoint import Checkpoints, boxes, folders, read_weights, storage
+from stretto.training.checkpoint import Checkpoints, boxes, folders, read_weights, snapshot, storage
 from tests.ranks import assert_near
 from tests.training.engine_tools import (
     GPT2,
@@ -272,9 +274,77 @@ def test_another_model_is_refused_untouched(tmp_path, engine, change, options, c
 def test_a_newer_format_is_refused_not_skipped(tmp_path, engine):
     save(tmp_path, engine, 1, 2)
     draft = (tmp_path / "checkpoints/step-00000002").rename(folders.draft(tmp_path / "checkpoints", 2))
-    folders.publish(draft, json.dumps({"format": 2}), {})
-    with pytest.raises(StrettoError, match=r"format 2.*Upgrade"):
+    folders.publish(draft, json.dumps({"format": 3}), {})
+    with pytest.raises(StrettoError, match=r"format 3.*Upgrade"):
         read_weights(tmp_path)
+
+
+def resume_and_save(group, run_dir, step, tp, zero):
+    engine = make_engine(group, tp, zero, lora=True)
+    checkpoints = Checkpoints(run_dir, engine.mesh)
+    checkpoints.restore(engine)
+    checkpoints.save(step, engine, {})
+    checkpoints.wait()
+
+
+def test_frozen_weights_are_stored_once_whatever_the_layout(ranks, tmp_path):
+    for steps, (size, tp, zero) in enumerate([(4, 2, 1), (1, 1, 0), (4, 4, 0)], 1):
+        ranks.run(size, resume_and_save, tmp_path, steps, tp, zero)
+    assert names(tmp_path) == ["frozen-00000001", "step-00000002", "step-00000003"]
+    saved = read_weights(tmp_path)
+    for key, entry in saved.index.items():
+        assert {"frozen" in chunk["file"] for chunk in entry["chunks"]} == {"lora_" not in key}
+    subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=saved.folder, check=True)
+    flip(tmp_path / "checkpoints/frozen-00000001/__1_0.distcp")
+    with pytest.raises(StrettoError, match=r"frozen-00000001/__1_0\.distcp does not match"):
+        read_weights(tmp_path)
+
+
+def test_frozen_weights_that_a_users_class_changes_are_stored_again(tmp_path):
+    engine = make_engine(None, 1, 0, LLAMA, lora=True)
+    engine.model.register_forward_hook(lambda *_: None)  # no longer only Stretto's code
+    checkpoints, shard = Checkpoints(tmp_path, engine.mesh, keep=1), engine.frozen[0]
+    for step, change, stored_at in [(1, 0, 1), (2, 0, 1), (3, 1, 3)]:
+        shard.parameter.data += change
+        checkpoints.save(step, engine, {})
+        checkpoints.wait()
+        assert names(tmp_path) == [f"frozen-{stored_at:08d}", f"step-{step:08d}"]
+    assert torch.equal(read_weights(tmp_path).read(shard.name), shard.parameter.cpu())
+
+
+def checked_files(group, run_dir):
+    with mock.patch.object(folders, "checksum", wraps=folders.checksum) as checksum:
+        read_weights(run_dir, group=dist.new_group(backend="gloo"))
+    return [call.args[0].name for call in checksum.call_args_list if call.args[0].suffix == ".distcp"]
+
+
+def test_weights_are_checked_once_and_without_the_optimizers_state(ranks, tmp_path):
+    _, state, _ = ranks.run(4, leg, tmp_path, 1, 2, 1)[0]
+    for path in tmp_path.glob("checkpoints/*/*adam*"):
+        path.unlink()
+    assert ranks.run(4, checked_files, tmp_path) == [[f"__{rank}_0.distcp"] for rank in range(4)]
+    assert torch.equal(
+        read_weights(tmp_path).read("embedding.weight"), state["weights/embedding.weight"].cpu()
+    )
+    with pytest.raises(StrettoError, match=r"adam_0\.distcp cannot be read"):
+        Checkpoints(tmp_path, mesh_of(None, 1)).latest()
+
+
+def test_host_memory_is_one_block_of_the_size_needed_and_pinned_while_in_use():
+    tensors = [torch.ones(1025), torch.ones(3, 11, dtype=BF16), torch.ones(())]
+    memory, places = snapshot.host_copies(tensors)
+    for number, (place, tensor) in enumerate(zip(places, tensors, strict=True)):
+        assert place.fill_(number).shape == tensor.shape and place.untyped_storage().size() == tensor.nbytes
+    assert [place.unique().item() for place in places] == [0, 1, 2]
+    assert memory.nbytes == 4160 + 128 + 64 and memory.any()
+    owner = threading.Event()
+    with mock.patch.multiple(torch.cuda, cudart=mock.DEFAULT, check_error=mock.DEFAULT) as cuda:
+        snapshot.pin(memory, owner)
+    del owner
+    assert cuda["cudart"].return_value.mock_calls == [
+        mock.call.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0),
+        mock.call.cudaHostUnregister(memory.data_ptr()),
+    ]
 
 
 def test_nothing_is_unpickled_freely(tmp_path, engine):

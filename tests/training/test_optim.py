@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR
 from stretto.comm.mesh import Mesh
 from stretto.config import OptimConfig
 from stretto.errors import StrettoError
-from stretto.training.optim import learning_rate
+from stretto.training.optim import Rewarm, learning_rate
 
 CONFIG = OptimConfig(lr=0.5, warmup=4, final_lr_fraction=0.2)
 
@@ -30,6 +30,29 @@ def test_warm_up_then_the_decay_of_torchs_schedulers(schedule, scheduler):
         expected += decay.get_last_lr()
     config = dataclasses.replace(CONFIG, schedule=schedule)
     assert [learning_rate(config, step, 20) for step in range(1, 21)] == pytest.approx(expected)
+
+
+def test_wsd_holds_the_peak_and_then_falls_in_a_line():
+    config = dataclasses.replace(CONFIG, schedule="wsd", decay_fraction=0.4)
+    expected = [0.125, 0.25, 0.375, 0.5, 0.5, 0.5, 0.4, 0.3, 0.2, 0.1]
+    assert [learning_rate(config, step, 10) for step in range(1, 11)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("done", "steps", "change", "expected"),
+    [
+        (60, 600, {}, Rewarm(60, 0.1, 4)),
+        (60, 600, {"warmup": None}, Rewarm(60, 0.1, 20)),
+        (4, 60, {"lr": 5.0}, Rewarm(4, 0.5, 4)),
+        (30, 60, {}, Rewarm()),
+        (30, 60, {"lr": 0.1}, Rewarm()),
+        (30, 40, {}, Rewarm()),
+        (2, 600, {"warmup": None}, Rewarm()),  # the first warm-up is still under way
+    ],
+)
+def test_only_a_rate_that_would_jump_up_warms_up_again(done, steps, change, expected):
+    stored = {"config": {"optim": dataclasses.asdict(CONFIG), "train": {"steps": 60}}}
+    assert Rewarm.on_resume(dataclasses.replace(CONFIG, **change), steps, done, stored) == expected
 
 
 @pytest.mark.parametrize(("warmup", "expected"), [(0, 0.5), (1, 0.5), (10, 0.05)])

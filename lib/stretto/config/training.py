@@ -6,25 +6,44 @@ from dataclasses import dataclass
 from stretto.config.checks import at_least, one_of
 from stretto.config.execution import PassConfig
 from stretto.errors import StrettoError
-from stretto.runtime.options import option
+from stretto.runtime.options import LARGEST_SEED, option
 
-# The share of the fall from the peak to the final rate that remains, given the share of the steps done.
+# The share of the fall from the peak to the final rate that remains, given the share of the decay done.
 SCHEDULES = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "linear": lambda done: 1 - done,
     "constant": lambda done: 1.0,
+    "wsd": lambda done: 1 - done,
 }
+BUILTIN_STEPS = 150  # the default length of a run on the built-in text
 
 
 @dataclass
 class StepConfig(PassConfig):
-    steps: int = option(150, "optimizer steps; raise it to extend a run")
-    global_batch: int = option(16, "rows per optimizer step, whatever the layout")
-    seed: int = option(0, "the one seed: initial weights, data order and dropout")
-    validate_every: int = option(
-        500, "steps between validations; the last step always has one; 0 for only that"
+    steps: int | None = option(
+        None,
+        "optimizer steps; raise it to extend a run; "
+        f"null: train.epochs, or {BUILTIN_STEPS} of the built-in text",
+    )
+    epochs: float | None = option(
+        None,
+        "passes over the data, such as 3 or 0.5, in place of train.steps; null: one, of your own data",
+        above=0,
+        most=10**6,
+    )
+    global_batch: int = option(
+        16, "rows per optimizer step, whatever the layout; it may change on resume", most=10**7
+    )
+    seed: int = option(0, "the one seed: initial weights, data order and dropout", most=LARGEST_SEED)
+    validate_every: int | None = option(
+        None,
+        "steps between validations; the last step always has one; 0 for only that; "
+        "null: a tenth of the run, from 10 to 500",
     )
     recompute: str = option("none", "activations made again in backward, to save memory: none, cheap or full")
+    prove: bool | None = option(
+        None, "before step 1, compare the fast paths with plain references; null does so on a GPU"
+    )
     sparse_embedding: bool = option(
         False, "replicas send only the touched rows of an untied embedding's gradient"
     )
@@ -33,6 +52,11 @@ class StepConfig(PassConfig):
         super().__post_init__()
         at_least(1, "train.", self, "steps", "global_batch")
         at_least(0, "train.", self, "seed", "validate_every")
+        if self.steps is not None and self.epochs is not None:
+            raise StrettoError(
+                f"train.steps={self.steps} and train.epochs={self.epochs:g} each give the run's length. "
+                "Keep one, and set the other to null."
+            )
         one_of("train.recompute", self.recompute, "none", "cheap", "full")
 
 
@@ -43,8 +67,13 @@ class OptimConfig:
     eps: float = option(1e-8, "added to the denominator of AdamW's update")
     weight_decay: float = option(0.1, "on matrices, never on norms and biases")
     clip: float = option(1.0, "limit of the global gradient norm; 0 turns clipping off")
-    warmup: int = option(10, "steps over which the rate rises to its peak")
-    schedule: str = option("cosine", "how the rate falls after that: cosine, linear or constant")
+    warmup: int | None = option(
+        None, "steps over which the rate rises to its peak; null: a fifth of the run, at most 20"
+    )
+    schedule: str = option(
+        "cosine", "how the rate falls after that: cosine, linear, constant, or wsd (constant, then linear)"
+    )
+    decay_fraction: float = option(0.2, "the share of the steps, at the end, over which wsd falls")
     final_lr_fraction: float = option(
         0.1, "the last step's rate over the peak, unless the schedule is constant"
     )
@@ -59,8 +88,9 @@ class OptimConfig:
             "eps": (0 < self.eps < math.inf, "more than 0"),
             "weight_decay": (0 <= self.weight_decay < math.inf, "0 or more"),
             "clip": (self.clip >= 0, "a positive limit, or 0 for none"),
-            "warmup": (self.warmup >= 0, "0 or more steps"),
+            "warmup": (self.warmup is None or self.warmup >= 0, "0 or more steps"),
             "schedule": (self.schedule in SCHEDULES, "one of " + ", ".join(SCHEDULES)),
+            "decay_fraction": (0 <= self.decay_fraction <= 1, "a number from 0 to 1"),
             "final_lr_fraction": (0 <= self.final_lr_fraction <= 1, "a number from 0 to 1"),
         }
         for key, (valid, wanted) in rules.items():
@@ -71,11 +101,18 @@ class OptimConfig:
 @dataclass
 class CheckpointConfig:
     every: int = option(500, "steps between checkpoints; the last step is always saved; 0 for only that")
-    keep: int = option(2, "how many of the newest checkpoints stay on disk")
+    keep: int = option(2, "how many of the newest checkpoints stay on disk, besides the best")
+    resume_from: int | str | None = option(
+        None, "go back to this kept step, or to best; later checkpoints move to run_dir/abandoned"
+    )
 
     def __post_init__(self) -> None:
         at_least(0, "checkpoint.", self, "every")
         at_least(1, "checkpoint.", self, "keep")
+        if self.resume_from not in (None, "best") and not str(self.resume_from).isdecimal():
+            raise StrettoError(
+                f"checkpoint.resume_from={self.resume_from} is not valid. Set it to a kept step or to best."
+            )
 
 
 @dataclass

@@ -26,7 +26,7 @@ class DataConfig:
         None, "the share of tokens from each entry of data.train, such as [3,1]; null: as they come"
     )
     seq_len: int | None = option(
-        128, "tokens in one row; null: enough for whole conversations, or 128 for plain text", most=2**24
+        None, "tokens in one row; null: enough for whole conversations, or 128 for plain text", most=2**24
     )
     tokenizer: str | None = option(None, "hub id or folder; null: the pretrained model's, or else bytes")
     chat_template: str | None = option(

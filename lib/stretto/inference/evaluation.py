@@ -1,17 +1,19 @@
 """`stretto.evaluate`: a finished model's loss on some data."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stretto.comm.mesh import Mesh, build_mesh
 from stretto.config import EvaluateConfig
-from stretto.data import Batch, prepare
+from stretto.data import Batch, DataConfig, Rows, Tokenizer, load_tokenizer, prepare
 from stretto.errors import StrettoError
 from stretto.inference.trained import Trained
 from stretto.nn.builtin import is_builtin
 from stretto.runtime.progress import announce
+from stretto.training.checkpoint import Saved
 from stretto.training.validation import mean_loss, scoring
 
 
@@ -22,11 +24,11 @@ def evaluate(config: EvaluateConfig) -> float:
 
 
 def _evaluate(config: EvaluateConfig, mesh: Mesh) -> float:
-    trained = Trained.open(config, config.data.tokenizer)
-    trained.blueprint.check_fits(trained.tokenizer, config.data.seq_len)
-    rows = prepare(config.data, trained.tokenizer, "valid")
-    if rows is None:
-        raise StrettoError("There is no data to evaluate on. Name some with data.valid=FILE.")
+    trained = Trained.open(config, mesh.control)
+    stored = trained.weights.info if isinstance(trained.weights, Saved) else {}
+    tokenizer = _tokenizer(trained, config.data, stored)
+    rows = _rows(config.data, tokenizer, trained.blueprint.architecture.max_positions, stored)
+    trained.blueprint.check_fits(tokenizer, rows.seq_len)
     model = trained.load(mesh, config.train, config.parallel, compiled=bool(config.train.compile))
 
     def of_own_class(batch: Batch) -> Tensor:
@@ -39,3 +41,29 @@ def _evaluate(config: EvaluateConfig, mesh: Mesh) -> float:
     perplexity = torch.tensor(loss, dtype=torch.float64).exp()  # math.exp would raise where this gives inf
     announce(f"{rows.summary()}\nloss {loss:.6f}, perplexity {perplexity:.3f}")
     return loss
+
+
+def _is_the_runs(data: DataConfig, stored: dict[str, Any], *keys: str) -> bool:
+    return bool(stored) and all(stored["config"]["data"].get(key) == getattr(data, key) for key in keys)
+
+
+def _tokenizer(trained: Trained, data: DataConfig, stored: dict[str, Any]) -> Tokenizer:
+    if data.tokenizer:
+        return load_tokenizer(data.tokenizer, data.chat_template, data.new_tokens)
+    if _is_the_runs(data, stored, "chat_template", "new_tokens"):
+        return trained.tokenizer  # which has them, even if the template's file is gone
+    return load_tokenizer(trained.tokenizer_source, data.chat_template, data.new_tokens)
+
+
+def _rows(data: DataConfig, tokenizer: Tokenizer, limit: int, stored: dict[str, Any]) -> Rows:
+    rows = prepare(data, tokenizer, "valid", limit=limit, origin=stored.get("origin"))
+    if rows is None:
+        raise StrettoError("There is no data to evaluate on. Name some with data.valid=FILE.")
+    keys = ("train", "valid", "valid_fraction", "seq_len", "chat_template")
+    held_out = data.valid is None and data.valid_fraction and _is_the_runs(data, stored, *keys)
+    if held_out and rows.fingerprint != stored["valid"]:
+        raise StrettoError(
+            "data.train no longer gives the records that the run held out, so the loss might be of records "
+            "that it was trained on. Put its files and keys back, or name other data with data.valid=FILE."
+        )
+    return rows

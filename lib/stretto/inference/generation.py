@@ -14,7 +14,7 @@ def generate(config: GenerateConfig) -> list[str]:
 
 
 def _generate(config: GenerateConfig, mesh: Mesh) -> list[str]:
-    trained = Trained.open(config)
+    trained = Trained.open(config, mesh.control)
     model = trained.load(mesh, config.train, config.parallel)
     if not hasattr(model, "generate"):
         raise StrettoError(

@@ -1,51 +1,67 @@
-"""A finished model, from a run's latest checkpoint or from Hugging Face files."""
+"""A finished model, from a run's checkpoint or from Hugging Face files."""
 
+import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from torch import nn
+from torch.distributed import ProcessGroup
 
-from stretto.comm.mesh import Mesh
+from stretto.comm.mesh import Mesh, gather
 from stretto.config import PrecisionConfig, TensorParallelConfig, TrainedModelConfig
 from stretto.data import Tokenizer, load_tokenizer
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained
 from stretto.nn import materialize
-from stretto.ops import fp8
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.plan import choose_precision, choose_slices, weight_dtype
-from stretto.training.checkpoint import Saved, read_weights
+from stretto.planning.hardware import Hardware
+from stretto.planning.plan import choose_slices, precision_on, require_compiler, weight_dtype
+from stretto.runtime.progress import is_first_rank
+from stretto.training.checkpoint import Notes, Saved, read_weights
 from stretto.training.run_folder import BASE, TOKENIZER
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class Trained:
     blueprint: Blueprint
-    tokenizer: Tokenizer
     weights: Saved | Pretrained
+    tokenizer_source: Path | str
     metadata: Path  # where a pretrained model's config files are, if it had any
 
     @classmethod
-    def open(cls, config: TrainedModelConfig, tokenizer: str | None = None) -> "Trained":
+    def open(cls, config: TrainedModelConfig, group: ProcessGroup | None = None) -> "Trained":
+        """If all ranks of a `group` call this, they share the checking of a checkpoint's files."""
         run_dir, pretrained = config.run_dir, config.model.pretrained
         if run_dir and not pretrained:
-            saved, folder = read_weights(run_dir), Path(run_dir)
+            saved, folder = read_weights(run_dir, config.step, group), Path(run_dir)
+            if Notes.of(saved.folder).diverged and is_first_rank():
+                log.warning(f"The run had diverged by step {saved.step}. Set step to an earlier one.")
             blueprint = Blueprint.from_json(saved.info["blueprint"])
-            return cls(blueprint, load_tokenizer(tokenizer or folder / TOKENIZER), saved, folder / BASE)
+            return cls(blueprint, saved, folder / TOKENIZER, folder / BASE)
         if pretrained and not run_dir:
+            if config.step != "latest":
+                raise StrettoError(
+                    f"step={config.step} chooses a run's checkpoint. Remove it, or set run_dir."
+                )
             base = Pretrained(pretrained)
-            return cls(
-                Blueprint(base.config, pretrained), load_tokenizer(tokenizer or pretrained), base, base.folder
-            )
+            return cls(Blueprint(base.config, pretrained), base, pretrained, base.folder)
         raise StrettoError("Name one model: either run_dir=FOLDER or model.pretrained=ID_OR_FOLDER.")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.tokenizer_source)
 
     def load(
         self, mesh: Mesh, train: PrecisionConfig, parallel: TensorParallelConfig, compiled: bool = False
     ) -> nn.Module:
         """This rank's share of the model, ready for inference."""
-        precision = choose_precision(train, mesh.device.type)
-        if precision == "fp8":
-            fp8.require(mesh.device)
+        hardware = Hardware.weakest(gather(Hardware.of(mesh.device, mesh.world), mesh.control))
+        precision = precision_on(hardware, train)
+        if compiled:
+            require_compiler(hardware)
         options = {"slices": choose_slices(parallel), "wire": parallel.wire, "fp8": precision == "fp8"}
         model = self.blueprint.build(mesh.tp_group, compiled=compiled, **options)
         for parameter in model.parameters():  # buffers keep their dtype, as they do in training

@@ -1,25 +1,21 @@
-"""The start-up summary, for a real job and for one that is only planned."""
-
-import os
+"""The start-up summary, for a real job and for a dry run."""
 
 from stretto.config import TrainConfig
-from stretto.data import load_tokenizer
-from stretto.errors import StrettoError
-from stretto.planning.blueprint import Blueprint
 from stretto.planning.estimate import fits, memory, remedy
 from stretto.planning.facts import ModelFacts
-from stretto.planning.hardware import GIB, Hardware
-from stretto.planning.plan import Plan, count_replicas, make_plan, model_options
-from stretto.runtime.launch import choose_device
-from stretto.runtime.progress import announce
+from stretto.planning.hardware import GIB
+from stretto.planning.length import Length
+from stretto.planning.plan import Plan
 
 INDENT = 11  # columns for the headings
 WIDTH = 100  # columns after which a list of fast paths goes on in the next line
 
 
-def summary(config: TrainConfig, model: ModelFacts, plan: Plan, details: dict[str, str]) -> str:
-    """`details` holds further lines by their headings."""
-    train, seq_len = config.train, config.data.seq_len
+def summary(
+    config: TrainConfig, model: ModelFacts, plan: Plan, details: dict[str, str], length: Length | None = None
+) -> str:
+    """`details` holds further lines by their headings. `length` is None if the data was not read."""
+    seq_len = config.data.seq_len
     needs = memory(model, plan, seq_len)
     slices = f"{plan.slices} (a real run measures the best count)" if plan.needs_probe else plan.slices
     lines = {
@@ -29,8 +25,8 @@ def summary(config: TrainConfig, model: ModelFacts, plan: Plan, details: dict[st
         "plan": f"slices {slices}, wire {plan.wire}, {plan.precision}, recompute {plan.recompute}",
         "on": _paths_on(plan),
         "off": _paths_off(plan),
-        "steps": f"{train.steps:,} of {train.global_batch} x {seq_len:,} tokens, "
-        f"{_micro_batches(plan)}, peak rate {config.optim.lr:g}",
+        "steps": _steps(config, plan, length),
+        "rate": _rate(config),
         "memory": f"about {_size(sum(needs.values()))} of {_size(plan.hardware.memory)} a rank: "
         + ", ".join(f"{name} {_size(size)}" for name, size in needs.items()),
         "fits": _verdict(config, model, plan),
@@ -61,6 +57,26 @@ def _engine(plan: Plan) -> str:
     engine = "DeepSpeed" if plan.deepspeed else "Stretto's engine"
     offload = " with offload" if plan.offload else ""
     return f"ZeRO-{plan.zero}{offload} on {engine}"
+
+
+def _steps(config: TrainConfig, plan: Plan, length: Length | None) -> str:
+    train = config.train
+    count = f"{train.steps:,}" if train.steps else "as many as the data needs,"
+    epochs = length.epochs_in_all if length else train.epochs
+    passes = ""
+    if epochs:
+        rounded = round(epochs, 2) if epochs >= 1 else float(f"{epochs:.2g}")
+        passes = f" ({rounded:g} {'epoch' if rounded == 1 else 'epochs'})"
+    return f"{count} of {train.global_batch} x {config.data.seq_len:,} tokens{passes}, {_micro_batches(plan)}"
+
+
+def _rate(config: TrainConfig) -> str:
+    optim, steps = config.optim, config.train.steps
+    if steps and optim.warmup and optim.warmup > steps:
+        return f"peak {optim.lr:g}, never reached: optim.warmup={optim.warmup} is longer than the run"
+    return (
+        f"peak {optim.lr:g}" + (f" at step {optim.warmup:,}" if optim.warmup else "") + f", {optim.schedule}"
+    )
 
 
 def _micro_batches(plan: Plan) -> str:
@@ -100,25 +116,3 @@ def _verdict(config: TrainConfig, model: ModelFacts, plan: Plan) -> str:
     if overrides is None:
         return "no: use more ranks, a lower data.seq_len, or lora.rank"
     return "no, but with " + " ".join(f"{key}={value}".lower() for key, value in overrides.items())
-
-
-def dry_run(config: TrainConfig) -> None:
-    """Print the summary of the job on the `cluster`. It reads no data or weights, and writes nothing."""
-    hardware, tp = _hardware(config), config.parallel.tp
-    count_replicas(hardware.ranks, tp)  # a wrong tp is named before a model is cut by it
-    blueprint = Blueprint.of(config, load_tokenizer(config.tokenizer))
-    model = ModelFacts.of(blueprint, tp)
-    plan = make_plan(config, model, hardware)
-    # The model refuses here what it would refuse in a real run.
-    blueprint.build_on_meta(tp, **model_options(config, model, plan))
-    announce(summary(config, model, plan, {}))
-
-
-def _hardware(config: TrainConfig) -> Hardware:
-    cluster = config.cluster
-    ranks = cluster.ranks or int(os.environ.get("WORLD_SIZE", config.parallel.tp))
-    if cluster.gpu_gib is not None:
-        return Hardware.described(ranks, cluster.gpu_gib)
-    if config.device == "cuda" and choose_device("auto").type != "cuda":
-        raise StrettoError("There is no GPU here to plan for. Give its memory, as in cluster.gpu_gib=80.")
-    return Hardware.of(choose_device(config.device), ranks)

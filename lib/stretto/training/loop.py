@@ -1,6 +1,5 @@
 """The training loop. The host runs a step ahead of the device, unless it pauses to validate or save."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,29 +9,17 @@ import numpy as np
 from torch.profiler import record_function
 
 from stretto.comm.mesh import host_sum
-from stretto.config import TrainConfig
 from stretto.data import Loader, Rows, StepBatches
-from stretto.errors import StrettoError
 from stretto.planning.plan import Plan
 from stretto.planning.rates import matmul_rate
 from stretto.runtime.meter import Moment, Reading, peak_memory
+from stretto.training.checkpoint import Notes
+from stretto.training.course import Course
 from stretto.training.engines import Engine
+from stretto.training.health import require_finite
 from stretto.training.metrics import StepMetrics
 from stretto.training.optim import learning_rate
-from stretto.training.validation import mean_loss
-
-
-class NotFinite(StrettoError):
-    """Raised on every rank at once."""
-
-
-def _require_finite(step: int, **values: float) -> None:
-    for name, value in values.items():
-        if not math.isfinite(value):
-            raise NotFinite(
-                f"At step {step}, {name} is not finite ({value}), so the run ends without saving that step. "
-                "Lower optim.lr or lengthen optim.warmup, and run again."
-            )
+from stretto.training.validation import Interrupted, mean_loss
 
 
 @dataclass
@@ -47,25 +34,29 @@ class Launched:
 
 @dataclass
 class Loop:
-    config: TrainConfig
+    course: Course
     plan: Plan
     engine: Engine
     valid: Rows | None
     flops_per_token: float
     log: Callable[[StepMetrics], None]
-    save: Callable[[int], None]
     stop_requested: Event
 
     def __post_init__(self) -> None:
-        self.mesh = self.engine.mesh
+        self.mesh, self.config, self.length = self.engine.mesh, self.course.config, self.course.length
         self.peak_rate = matmul_rate(self.mesh.device, self.engine.dtype)
         self.stopping = False  # the same on every rank, unlike `stop_requested`
 
-    def run(self, loader: Loader, done: int) -> Iterator[int]:
-        """Train on from step `done`, yielding each step's number. The last step it yields has been saved."""
+    def run(self, loader: Loader) -> Iterator[int]:
+        """Train to the end or a signal, yielding each step's number. The last one has been saved."""
+        length = self.length
+        if self.course.unvalidated:
+            self.course.amend(self._validate_and_log(self.course.unvalidated))
+            if self.stopping:
+                return
         previous: Launched | None = None
-        with closing(loader.steps(done)) as data:
-            for number in range(done + 1, self.config.train.steps + 1):
+        with closing(loader.from_row(length.position, length.end)) as data:
+            for number in range(length.done + 1, length.steps + 1):
                 start = previous.reading.end if previous else Moment(self.mesh.device)
                 current = self._launch(number, next(data), start)
                 if previous:
@@ -74,13 +65,15 @@ class Loop:
                 yield number
                 if self.stopping:
                     return
+        if self.course.health.ruined:
+            raise self.course.divergence()
 
     def _launch(self, number: int, step: StepBatches, start: Moment) -> Launched:
         config, replica = self.config, self.mesh.replica
         seeds = [_dropout_seed(config.train.seed, number, i, replica) for i in range(len(step.batches))]
         with record_function("forward and backward"):
             loss = self.engine.accumulate(step.batches, 1 / step.targets, seeds)
-        lr = learning_rate(config.optim, number, config.train.steps)
+        lr = self.course.rewarm.limit(learning_rate(config.optim, number, self.length.steps), number)
         with record_function("update"):
             norm = self.engine.step(lr)
         return Launched(number, lr, step.tokens, Reading(start, loss, norm))
@@ -90,7 +83,8 @@ class Loop:
         seconds, share, norm = step.reading.take()
         loss, requests = host_sum(self.mesh, share / self.mesh.tp, self.stop_requested.is_set())
         self.stopping = requests > 0
-        _require_finite(step.number, loss=loss, grad_norm=norm)
+        self.course.observe(step.number, loss)
+        require_finite(step.number, grad_norm=norm)
         flops = self.flops_per_token * step.tokens / seconds / self.mesh.world
         return {
             "step": step.number,
@@ -105,22 +99,40 @@ class Loop:
 
     def _pause(self, step: Launched) -> bool:
         """Settle the step at once if it is to be validated or saved, and do that."""
-        train = self.config.train
 
-        def due(every: int) -> bool:
-            return step.number == train.steps or (every > 0 and step.number % every == 0)
+        def due(every: int | None) -> bool:
+            return step.number == self.length.steps or bool(every and step.number % every == 0)
 
-        valid = self.valid if due(train.validate_every) else None
-        if valid is None and not self.stopping and not due(self.config.checkpoint.every):
+        validates = self.valid is not None and due(self.config.train.validate_every)
+        saves = due(self.config.checkpoint.every) or self.course.is_before_decay(step.number)
+        if not (validates or saves or self.stopping):
             return False
-        metrics = self._settle(step)
-        if valid is not None and not self.stopping:
-            metrics["valid_loss"] = mean_loss(self.engine.evaluate, valid, self.plan.micro_batch, self.mesh)
-            _require_finite(step.number, valid_loss=metrics["valid_loss"])
-        self.log(metrics)  # before the save, so that a checkpoint's steps are all in the metrics
-        if self.stopping or due(self.config.checkpoint.every):
-            self.save(step.number)
+        # Logged before the save, so that a checkpoint's steps are all in the metrics.
+        metrics, notes = self._settle(step), Notes()
+        if validates:
+            notes = self._validate_and_log(metrics)
+        else:
+            self.log(metrics)
+        is_best = notes.valid_loss is not None and notes.valid_loss < self.course.best_loss
+        if saves or is_best or self.stopping:
+            self.course.save(step.number, self.engine, notes)
         return True
+
+    def _validate_and_log(self, metrics: StepMetrics) -> Notes:
+        """A signal cuts the validation short, and leaves it to the job that resumes."""
+        assert self.valid is not None
+        try:
+            loss = mean_loss(
+                self.engine.evaluate, self.valid, self.plan.micro_batch, self.mesh, self.stop_requested
+            )
+        except Interrupted:
+            self.stopping = True
+            self.log(metrics)
+            return Notes(unvalidated=metrics)
+        self.stopping = host_sum(self.mesh, self.stop_requested.is_set())[0] > 0
+        require_finite(int(metrics["step"]), valid_loss=loss)
+        self.log(metrics | {"valid_loss": loss})
+        return Notes(valid_loss=loss)
 
 
 def _dropout_seed(*place: int) -> int:

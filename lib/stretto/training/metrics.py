@@ -80,7 +80,7 @@ def _open_writers(config: TrainConfig, run_id: str, done: int) -> Iterator[Metri
     if config.log.tensorboard:
         yield TensorBoard(folder / CURVES, done)
     yield JsonLines(folder / METRICS, done)
-    yield Progress(done, config.train.steps, config.log.every)
+    yield Progress(done, config.train.steps or 0, config.log.every)
 
 
 @contextmanager

@@ -15,17 +15,34 @@ from stretto.comm.mesh import Mesh, on_first_rank
 from stretto.config import SETTINGS, TrainConfig
 from stretto.data import Rows, Tokenizer, split_into_micro_batches
 from stretto.errors import StrettoError
-from stretto.hf import Pretrained
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.plan import Plan
 from stretto.runtime.files import write_text
+from stretto.training.checkpoint import folders
+from stretto.training.checkpoint.folders import CHECKPOINTS
+from stretto.training.checkpoint.notes import METRICS
+from stretto.training.checkpoint.retention import ABANDONED
 
 TOKENIZER = "tokenizer"
 BASE = "base"  # the pretrained model's config files, which an export starts from
 PLAN = "plan.json"
-METRICS = "metrics.jsonl"
 CURVES = "tensorboard"
+PROFILE = "profile"
 LOCK = "lock"
+DRAFTS = ("run.partial", "plan.partial")
+names_of_a_run = (
+    SETTINGS,
+    PLAN,
+    METRICS,
+    CURVES,
+    TOKENIZER,
+    BASE,
+    PROFILE,
+    LOCK,
+    CHECKPOINTS,
+    ABANDONED,
+    *DRAFTS,
+)
 
 
 @contextmanager
@@ -56,50 +73,82 @@ def locked(folder: Path, mesh: Mesh) -> Iterator[None]:
 
 def _require_own(folder: Path) -> None:
     """Other files may lie beside a run's, but not under their names."""
+    for path in _strangers(folder):
+        raise StrettoError(
+            f"A run would write over {path}, and nothing shows that Stretto made it. "
+            "Move it away, or set another run_dir."
+        )
+
+
+def _strangers(folder: Path) -> Iterator[Path]:
+    yield from (path for path in folder.glob(f"{CHECKPOINTS}/step-*.partial") if not folders.is_own(path))
+    yield from (path for path in folder.glob(f"{CHECKPOINTS}/frozen-*.partial") if not folders.is_own(path))
+    yield from (path for path in folder.glob(f"{PROFILE}/rank*.json") if not _is_trace(path))
+    yield from (folder / name for name in (CHECKPOINTS, PROFILE, ABANDONED) if (folder / name).is_file())
+    if _has_settings(folder):
+        return
+    yield from (path for path in folder.glob(f"{CHECKPOINTS}/*") if not folders.is_own(path))
+    for path in (folder / name for name in names_of_a_run if name != CHECKPOINTS):
+        filled = any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size
+        if filled and not (path.name in DRAFTS and _has_settings(folder, path.name)):
+            yield path
+
+
+def _has_settings(folder: Path, name: str = SETTINGS) -> bool:
     with suppress(OSError, ValueError, TypeError):
-        if {"run_dir", "model", "parallel"} <= set(json.loads((folder / SETTINGS).read_bytes())):
-            return
-    for path in (folder / name for name in (SETTINGS, PLAN, METRICS, CURVES, TOKENIZER, BASE, LOCK)):
-        if any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size:
-            raise StrettoError(
-                f"A run would write over {path}, and {folder} has no {SETTINGS} to show that Stretto made "
-                "it. Move it away, or set another run_dir."
-            )
+        return {"run_dir", "model", "parallel"} <= set(json.loads((folder / name).read_bytes()))
+    return False
+
+
+def _is_trace(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return not start or b'"schemaVersion"' in start
+
+
+def fixed_keys(config: TrainConfig, blueprint: Blueprint) -> dict[str, Any]:
+    """What may not change on resume. With the position, these determine the data order and dropout."""
+    return blueprint.keys() | {"data.seq_len": config.data.seq_len, "train.seed": config.train.seed}
 
 
 def describe_run(config: TrainConfig, blueprint: Blueprint, rows: Rows) -> dict[str, Any]:
-    """What a new run's checkpoints say about it. The step and `fixed` determine data order and dropout."""
-    fixed = blueprint.keys() | {
-        "data.seq_len": config.data.seq_len,
-        "train.global_batch": config.train.global_batch,
-        "train.seed": config.train.seed,
-    }
+    """What all of a run's checkpoints say about it."""
+    base = blueprint.base()
     return {
         "id": uuid.uuid4().hex,
-        "config": asdict(config),
         "blueprint": asdict(blueprint),
-        "fixed": fixed,
+        "fixed": fixed_keys(config, blueprint),
         "data": rows.fingerprint,
-        "base": Pretrained(blueprint.pretrained).fingerprint(config.data) if blueprint.pretrained else None,
+        "origin": rows.origin,
+        "base": base.fingerprint(config.data) if base else None,
     }
 
 
-def check_same_run(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
+def check_same_keys(folder: str, saved: dict[str, Any], fixed: dict[str, Any]) -> None:
     before = saved["fixed"]
     changes = [
         f"{key} was {before[key]} and is now {value}"
-        for key, value in now["fixed"].items()
+        for key, value in json.loads(json.dumps(fixed)).items()
         if before.get(key, value) != value
     ]
-    if not changes and saved["data"] != now["data"]:
-        changes = ["data.train has other contents, or is read with another tokenizer or other fields"]
-    if not changes and saved.get("base") != now["base"]:
-        changes = [f"model.pretrained={now['fixed']['model.pretrained']} now has other weights"]
     if changes:
-        raise StrettoError(
-            f"{folder} holds a different run: {'; '.join(changes)}. "
-            "To resume it, undo that change. To start a new run, set another run_dir."
+        raise _different_run(folder, "; ".join(changes))
+
+
+def check_same_run(folder: str, saved: dict[str, Any], now: dict[str, Any]) -> None:
+    """The tokens are left to `prepare`, which was given their origin."""
+    check_same_keys(folder, saved, now["fixed"])
+    if saved.get("base") != now["base"]:
+        raise _different_run(
+            folder, f"model.pretrained={now['fixed']['model.pretrained']} now has other weights"
         )
+
+
+def _different_run(folder: str, change: str) -> StrettoError:
+    return StrettoError(
+        f"{folder} holds a different run: {change}. "
+        "To resume it, undo that change. To start a new run, set another run_dir."
+    )
 
 
 def start(config: TrainConfig, blueprint: Blueprint, tokenizer: Tokenizer) -> None:
@@ -111,8 +160,8 @@ def start(config: TrainConfig, blueprint: Blueprint, tokenizer: Tokenizer) -> No
             raise StrettoError(f"A run writes {folder / name}. Move model.pretrained out of that folder.")
         shutil.rmtree(folder / name, ignore_errors=True)
     tokenizer.save(folder / TOKENIZER)
-    if blueprint.pretrained:
-        Pretrained(blueprint.pretrained).save_metadata(folder / BASE)
+    if base := blueprint.base():
+        base.save_metadata(folder / BASE)
 
 
 def _conditions(config: TrainConfig, plan: Plan) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -10,57 +10,89 @@ import torch
 
 from stretto.comm.mesh import Mesh, build_mesh, gather, on_first_rank
 from stretto.config import TrainConfig
-from stretto.data import Loader, Rows, Tokenizer, load_tokenizer, prepare
+from stretto.data import Loader, Rows, Tokenizer
 from stretto.errors import StrettoError
-from stretto.ops import fp8
 from stretto.planning import probe
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.estimate import flops_per_token
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
-from stretto.planning.plan import Plan, make_plan, model_options
+from stretto.planning.kernels import kernels_of
+from stretto.planning.length import Length
+from stretto.planning.plan import Plan, engine_options, make_plan, model_options
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
 from stretto.runtime.progress import announce
 from stretto.training import run_folder
-from stretto.training.checkpoint import Checkpoints
+from stretto.training.checkpoint import Checkpoints, Notes, folders, read_newest_manifest, retention
+from stretto.training.course import Course
 from stretto.training.engines import Engine, build_engine
-from stretto.training.loop import Loop, NotFinite
+from stretto.training.health import Diverged
+from stretto.training.inputs import Inputs
+from stretto.training.loop import Loop
 from stretto.training.metrics import recording
 from stretto.training.profiling import traced
 from stretto.training.samples import complete
 
+Proof = Callable[[TrainConfig, ModelFacts, Hardware, Mesh], None]
 
-def train(config: TrainConfig, accepted: Callable[[], None] = lambda: None) -> bool:
-    """Train in the initialised world, or as one process. Returns False if a signal ended the run early."""
+
+def train(
+    config: TrainConfig, accepted: Callable[[], None] = lambda: None, prove: Proof | None = None
+) -> bool:
+    """Train in the initialised world, or as one process. Returns False if a signal ended the run early.
+
+    `accepted` is called once `run_dir` is known to hold this run, and `prove` before the model is built.
+    """
     with build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh:
-        return _train(config, mesh, accepted)
+        config.run_dir = gather(config.run_dir, mesh.control)[0]  # a name with the time in it differs by rank
+        trainer = Trainer.of(config, mesh)  # bad input is refused before the folder is touched
+        with run_folder.locked(Path(config.run_dir), mesh):
+            course = trainer.open()
+            accepted()
+            if prove and course.length.done < course.length.steps:
+                prove(trainer.config, trainer.facts, trainer.plan.hardware, mesh)
+            with kernels_of(trainer.plan):
+                return _train(trainer, course)
 
 
-def _train(config: TrainConfig, mesh: Mesh, accepted: Callable[[], None]) -> bool:
-    config.run_dir = gather(config.run_dir, mesh.control)[0]  # a name with the time in it differs by rank
-    trainer = Trainer.of(config, mesh)  # bad input is refused before the folder is touched
-    with run_folder.locked(Path(config.run_dir), mesh):
-        checkpoints = Checkpoints(config.run_dir, mesh, config.checkpoint.keep)
-        done, info = trainer.open(checkpoints)
-        accepted()
-        link = trainer.settle_slices(resumed=done > 0)
-        trainer.summarise(link)
-        engine = trainer.build()
-        checkpoints.restore(engine)
-        if done >= config.train.steps:
-            announce(f"{config.run_dir} has reached step {done}. Raise train.steps to train it further.")
-        else:
-            announce(f"Resuming after step {done}." if done else "Starting a new run.")
-            done = trainer.advance(engine, checkpoints, done, info)
-            announce(f"Saved step {done} in {config.run_dir}.")
-    finished = done >= config.train.steps
+def _train(trainer: "Trainer", course: Course) -> bool:
+    done, run_dir = course.length.done, trainer.config.run_dir
+    link = trainer.settle_slices(resumed=done > 0)
+    trainer.summarise(link, course.length)
+    engine = trainer.build()
+    course.checkpoints.restore(engine)
+    if course.has_work:
+        announce(f"Resuming after step {done}." if done else "Starting a new run.")
+        if course.rewarm.steps > 1 and course.rewarm.after == done:
+            announce(
+                f"The rate warms up again from {course.rewarm.rate:.3g}, over {course.rewarm.steps} steps."
+            )
+        done = trainer.advance(engine, course)
+        announce(f"Saved step {done} in {run_dir}.")
+    else:
+        announce(f"{run_dir} has reached step {done}. Raise train.steps or train.epochs to train it further.")
+    finished = done >= course.length.steps and course.unvalidated is None
     if finished:
+        _announce_best(course.checkpoints.root, done)
         trainer.sample(engine)
     else:
         announce(f"Stopped on request. The same command resumes after step {done}.")
     engine.release()
     return finished
+
+
+def _stored_info(config: TrainConfig) -> dict[str, Any] | None:
+    saved = read_newest_manifest(config.run_dir)
+    return saved.info if saved else None
+
+
+def _announce_best(root: Path, last: int) -> None:
+    if (best := retention.best(root)) and (step := folders.step_of(best)) != last:
+        announce(
+            f"The validation loss was lowest at step {step} ({Notes.of(best).valid_loss:.4f}). "
+            "To evaluate, generate or export with that checkpoint, add step=best."
+        )
 
 
 @dataclass
@@ -76,32 +108,34 @@ class Trainer:
 
     @classmethod
     def of(cls, config: TrainConfig, mesh: Mesh) -> "Trainer":
-        tokenizer = load_tokenizer(config.tokenizer)
-        blueprint = Blueprint.of(config, tokenizer)
+        stored, today = on_first_rank(mesh, lambda: (_stored_info(config), date.today()))
+        inputs = Inputs(config, stored, today)
+        blueprint, config = inputs.blueprint(), inputs.config
         facts = ModelFacts.of(blueprint, mesh.tp)
         # The ranks may have different cards, and must still follow one plan.
         hardware = Hardware.weakest(gather(Hardware.of(mesh.device, mesh.world), mesh.control))
         plan = make_plan(config, facts, hardware)
-        if plan.precision == "fp8":
-            fp8.require(mesh.device)
-        rows = prepare(config.data, tokenizer, "train")
-        valid = prepare(config.data, tokenizer, "valid")
-        assert rows is not None
-        if len(set(gather(rows.fingerprint, mesh.control))) > 1:
-            raise StrettoError(
-                "data.train has different contents on different nodes. Give all the same files."
-            )
-        return cls(config, mesh, blueprint, facts, plan, tokenizer, rows, valid)
+        rows, valid = inputs.rows(), inputs.valid()
+        for key, each in (("train", rows), ("valid", valid)):
+            if len(set(gather(each and each.fingerprint, mesh.control))) > 1:
+                raise StrettoError(
+                    f"data.{key} has different contents on different nodes. Give all the same files."
+                )
+        return cls(config, mesh, blueprint, facts, plan, inputs.tokenizer, rows, valid)
 
-    def open(self, checkpoints: Checkpoints) -> tuple[int, dict[str, Any]]:
-        """Start the folder, or check that it holds this run. Returns the steps done and the run's record."""
-        folder, saved = Path(self.config.run_dir), checkpoints.latest()
-        info = run_folder.describe_run(self.config, self.blueprint, self.rows)
-        if saved is None:
-            on_first_rank(self.mesh, lambda: run_folder.start(self.config, self.blueprint, self.tokenizer))
-            return 0, info
-        run_folder.check_same_run(folder, saved.info, info)
-        return saved.step, {**info, "id": saved.info["id"]}
+    def open(self) -> Course:
+        """Start the folder, or check that it holds this run. From here on the config has the run's length."""
+        config, mesh = self.config, self.mesh
+        info = run_folder.describe_run(config, self.blueprint, self.rows)
+        stored = on_first_rank(mesh, lambda: _stored_info(config))  # again, now that the folder is locked
+        if stored:
+            run_folder.check_same_run(config.run_dir, stored, info)
+        checkpoints = Checkpoints(config.run_dir, mesh, config.checkpoint.keep)
+        course = Course.open(config, checkpoints, info, stored, self.rows, self.valid)
+        self.config = course.config
+        if not stored:
+            on_first_rank(mesh, lambda: run_folder.start(self.config, self.blueprint, self.tokenizer))
+        return course
 
     def settle_slices(self, resumed: bool) -> str | None:
         """Complete the plan with its slice count, and store it. Returns what was measured, if anything.
@@ -114,59 +148,49 @@ class Trainer:
             if resumed:
                 slices = on_first_rank(mesh, lambda: run_folder.stored_slices(config, self.plan))
             if slices is None:
-                timings = probe.measure(self.blueprint, self.plan, config.data.seq_len, mesh)
+                timings = probe.measure(self.blueprint, self.plan, self.rows.seq_len, mesh)
                 slices, link = timings.slices, timings.describe()
             self.plan = make_plan(config, self.facts, self.plan.hardware, slices)
         on_first_rank(mesh, lambda: run_folder.store_plan(config, self.plan))
         return link
 
-    def summarise(self, link: str | None) -> None:
+    def summarise(self, link: str | None, length: Length) -> None:
         details = {"data": self.rows.summary(), "validation": self.valid.summary() if self.valid else "none"}
         if self.valid and (shared := self.rows.sources & self.valid.sources):
             details["validation"] += f"\nnot held out: {len(shared)} of its files are also in data.train"
         if link:
             details["link"] = link
-        announce(summary(self.config, self.facts, self.plan, details))
+        announce(summary(self.config, self.facts, self.plan, details, length))
 
     def build(self) -> Engine:
         config, plan, mesh = self.config, self.plan, self.mesh
         torch.manual_seed(config.train.seed)  # for a user's class, which draws its own initial values
         model = self.blueprint.build(mesh.tp_group, **model_options(config, self.facts, plan))
         fill = self.blueprint.start(model, config.train.seed)
-        return build_engine(
-            model,
-            fill,
-            mesh,
-            config.optim,
-            dtype=plan.dtype,
-            zero=plan.zero,
-            offload=plan.offload,
-            graphs=bool(plan.graphs),
-            carry=bool(plan.carried_gradients),
-        )
+        return build_engine(model, fill, mesh, config.optim, **engine_options(plan))
 
-    def advance(self, engine: Engine, checkpoints: Checkpoints, done: int, info: dict[str, Any]) -> int:
+    def advance(self, engine: Engine, course: Course) -> int:
         """Train until the last step or a signal, and return the step that was saved last."""
-        config, mesh, train = self.config, self.mesh, self.config.train
+        config, mesh, train, done = self.config, self.mesh, self.config.train, course.length.done
         loader = Loader(
             self.rows, train.global_batch, self.plan.micro_batch, train.seed, mesh.replica, mesh.replicas
         )
-        flops = flops_per_token(self.facts, config.data.seq_len)
-        save = partial(checkpoints.save, engine=engine, info=info)
-        with stop_requests() as stop_requested, recording(config, mesh.rank, info["id"], done) as record:
-            loop = Loop(config, self.plan, engine, self.valid, flops, record, save, stop_requested)
-            steps = loop.run(loader, done)
-            if config.profile:
-                steps = traced(
-                    steps, train.steps - done, Path(config.run_dir, "profile", f"rank{mesh.rank}.json")
-                )
+        flops = flops_per_token(self.facts, self.rows.seq_len)
+        logged = done - 1 if course.unvalidated else done  # that step is logged again, with its validation
+        with (
+            stop_requests() as stop_requested,
+            recording(config, mesh.rank, course.info["id"], logged) as log,
+        ):
+            steps = Loop(course, self.plan, engine, self.valid, flops, log, stop_requested).run(loader)
+            if config.profile and done < course.length.steps:
+                path = Path(config.run_dir, run_folder.PROFILE, f"rank{mesh.rank}.json")
+                steps = traced(steps, course.length.steps - done, path)
             try:
                 for step in steps:
                     done = step
-            except NotFinite:
-                checkpoints.wait()  # all ranks are here, so a good save that is in flight can finish
-                raise
-            checkpoints.wait()
+            except Diverged as error:
+                raise course.with_advice(error) from None
+            course.checkpoints.wait()
         return done
 
     def sample(self, engine: Engine) -> None:

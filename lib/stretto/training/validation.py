@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from threading import Event
 from typing import Any
 
 import torch
@@ -13,10 +14,23 @@ from stretto.ops.attention_cuda import is_fused
 from stretto.training.graphs import Graphs
 
 
+class Interrupted(Exception):
+    """Raised on every rank at once."""
+
+
 @torch.no_grad()
-def mean_loss(summed_loss: Callable[[Batch], Tensor], rows: Rows, micro_batch: int, mesh: Mesh) -> float:
+def mean_loss(
+    summed_loss: Callable[[Batch], Tensor],
+    rows: Rows,
+    micro_batch: int,
+    mesh: Mesh,
+    stop: Event | None = None,
+) -> float:
+    """Raises `Interrupted` within one micro-batch of `stop` being set on any rank."""
     total = torch.zeros((), dtype=torch.float64, device=mesh.device)
     for batch in validation_batches(rows, micro_batch, mesh.replica, mesh.replicas):
+        if stop and host_sum(mesh, stop.is_set())[0]:
+            raise Interrupted
         total += summed_loss(batch)
     return host_sum(mesh, total.item() / mesh.tp)[0] / rows.targets
 

@@ -4,30 +4,44 @@ import hashlib
 import itertools
 import re
 import shutil
-from collections.abc import Container
 from pathlib import Path
 
 from stretto.runtime import files
 
+CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 SUMS = "SHA256SUMS"
+NOTES = "notes.json"
 DAMAGED = "DAMAGED"  # a note that keeps its folder from being pruned
 
-
-def listed(root: Path) -> list[Path]:
-    """The published checkpoints, newest first."""
-    matches = [(re.fullmatch(r"step-(\d+)(?:-(\d+))?", path.name), path) for path in root.glob("step-*")]
-    return [
-        path for *_, path in sorted(((int(m[1]), int(m[2] or 1), p) for m, p in matches if m), reverse=True)
-    ]
+_FOLDER = re.compile(r"(?P<kind>step|frozen)-(?P<step>\d{8,})(?:-(?P<copy>\d+))?(?P<draft>\.partial)?")
+_FILE = re.compile(rf"__\w+\.distcp|_*\.?metadata(\.tmp)?|{MANIFEST}|{SUMS}|notes\.(json|partial)|{DAMAGED}")
 
 
-def draft(root: Path, step: int) -> Path:
-    return root / f"step-{step:08d}.partial"
+def listed(root: Path, kind: str = "step") -> list[Path]:
+    """The published checkpoints, or folders of frozen weights, newest first."""
+    matches = [(_FOLDER.fullmatch(path.name), path) for path in root.glob(f"{kind}-*") if path.is_dir()]
+    found = [(int(m["step"]), int(m["copy"] or 1), path) for m, path in matches if m and not m["draft"]]
+    return [path for *_, path in sorted(found, reverse=True)]
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.split("-")[1])
+
+
+def is_own(path: Path) -> bool:
+    """Whether Stretto made this folder and all that is in it. Nothing else is ever removed."""
+    if not _FOLDER.fullmatch(path.name) or not path.is_dir() or path.is_symlink():
+        return False
+    return all(_FILE.fullmatch(file.name) and file.is_file() for file in path.iterdir())
+
+
+def draft(root: Path, step: int, kind: str = "step") -> Path:
+    return root / f"{kind}-{step:08d}.partial"
 
 
 def clear_drafts(root: Path) -> None:
-    for path in root.glob("step-*.partial"):
+    for path in filter(is_own, root.glob("*.partial")):
         shutil.rmtree(path)
 
 
@@ -41,18 +55,16 @@ def read_sums(folder: Path) -> dict[str, str]:
     return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
 
 
-def publish(folder: Path, manifest: str, sums: dict[str, str]) -> None:
+def publish(folder: Path, manifest: str, sums: dict[str, str]) -> Path:
     """Complete a draft and rename it, durably. A name that is taken, by a damaged one, gets a number."""
     (folder / MANIFEST).write_text(manifest, "utf-8")
     sums = {**sums, MANIFEST: checksum(folder / MANIFEST)}
     (folder / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
     names = (folder.stem if n == 1 else f"{folder.stem}-{n}" for n in itertools.count(1))
-    files.publish(folder, next(path for path in map(folder.with_name, names) if not path.exists()))
+    destination = next(path for path in map(folder.with_name, names) if not path.exists())
+    files.publish(folder, destination)
+    return destination
 
 
-def prune(root: Path, keep: int, damaged: Container[Path]) -> None:
-    """Remove all but the newest `keep`. Those known or noted to be damaged neither count nor go."""
-    whole = [path for path in listed(root) if path not in damaged and not (path / DAMAGED).exists()]
-    for path in whole[keep:]:
-        path.rename(path.with_suffix(".partial"))  # so that a kill leaves no half under a good name
-    clear_drafts(root)
+def remove(folder: Path) -> None:
+    shutil.rmtree(folder.rename(folder.with_suffix(".partial")))  # a kill leaves no half under a good name

@@ -1,6 +1,7 @@
 """Saves in the background, and restores."""
 
 import contextlib
+import copy
 import dataclasses
 import json
 import threading
@@ -8,49 +9,50 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from stretto.comm.mesh import Mesh, gather
 from stretto.errors import StrettoError
-from stretto.training.checkpoint import folders, storage
+from stretto.nn.builtin import is_builtin
+from stretto.training.checkpoint import folders, retention, snapshot, storage
 from stretto.training.checkpoint.boxes import Box, buffer_boxes, part_boxes
-from stretto.training.checkpoint.saved import FORMAT, Saved, newest
+from stretto.training.checkpoint.notes import Notes
+from stretto.training.checkpoint.saved import FORMAT, Saved, chosen, newest
+from stretto.training.checkpoint.snapshot import Snapshot
 from stretto.training.engines import Engine
 
 T = TypeVar("T")
 
 
-class Snapshot:
-    """Host memory for the state that this rank writes. It is set up once, so that a save only copies."""
+@dataclasses.dataclass
+class Written:
+    """Tensors on disk, with their files named from inside a checkpoint's folder."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.live = [box for part in engine.parts() if part.writes for box in part_boxes(part)]
-        # Zeros, because the first touch of a page costs more than the copy.
-        self.host = [
-            torch.zeros(box.values.shape, dtype=box.values.dtype, pin_memory=box.values.is_cuda)
-            for box in self.live
-        ]
-        self.boxes = [dataclasses.replace(box, values=x) for box, x in zip(self.live, self.host, strict=True)]
+    index: storage.Index = dataclasses.field(default_factory=dict)
+    sums: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def take(self) -> list[Box]:
-        mesh = self.engine.mesh
-        for box, host in zip(self.live, self.host, strict=True):
-            host.copy_(box.values, non_blocking=True)
-        buffers = buffer_boxes(self.engine.model) if mesh.rank == 0 else ()
-        copies = [dataclasses.replace(box, values=box.values.to("cpu", copy=True)) for box in buffers]
-        if mesh.device.type == "cuda":
-            torch.cuda.current_stream(mesh.device).synchronize()
-        return self.boxes + copies
+    @classmethod
+    def frozen_of(cls, saved: Saved) -> "Written":
+        index = {key: entry for key, entry in saved.index.items() if entry["chunks"][0]["file"][:3] == "../"}
+        sums = folders.read_sums(saved.folder)
+        return cls(index, {name: sums[name] for name in storage.files_of(index)})
+
+    def seen_from_beside(self, folder: str) -> "Written":
+        """The same tensors, which lie in `folder`, for a checkpoint next to that folder."""
+        index = copy.deepcopy(self.index)
+        for chunk in (chunk for entry in index.values() for chunk in entry["chunks"]):
+            chunk["file"] = f"../{folder}/{chunk['file']}"
+        return Written(index, {f"../{folder}/{name}": digest for name, digest in self.sums.items()})
 
 
 class Checkpoints:
-    """A run's checkpoints, of which the newest `keep` stay. Every rank makes the same calls."""
+    """A run's checkpoints, of which `retention` says which stay. Every rank makes the same calls."""
 
     def __init__(self, run_dir: str | Path, mesh: Mesh, keep: int = 2) -> None:
         if keep < 1:
             raise StrettoError(f"checkpoint.keep={keep} would leave no checkpoint. Set it to 1 or more.")
-        self.root, self.mesh, self.keep = Path(run_dir) / "checkpoints", mesh, keep
+        self.root, self.mesh = Path(run_dir) / folders.CHECKPOINTS, mesh
+        self.retention = retention.Retention(keep)
+        self._frozen = Written()
+        self._frozen_checksum: int | None = None
         self._latest: Saved | None = None
         self._damaged: dict[Path, str] = {}
         self._snapshot: Snapshot | None = None
@@ -65,6 +67,11 @@ class Checkpoints:
             for folder, fault in self._damaged.items() if self.mesh.rank == 0 else ():
                 with contextlib.suppress(OSError):  # a full disk must not stop a resume
                     (folder / folders.DAMAGED).write_text(f"{fault}\n")
+        return self._latest
+
+    def choose(self, key: str, step: int | str) -> Saved | None:
+        """Check the checkpoint that the user asked for with `key=step`, and take it for the latest."""
+        self._latest = chosen(self.root, key, step, self.mesh.control)
         return self._latest
 
     def restore(self, engine: Engine) -> tuple[int, dict[str, Any]] | None:
@@ -85,9 +92,11 @@ class Checkpoints:
         saved.load_buffers(engine.model)
         engine.updates = saved.updates
         engine.publish()
+        self._frozen = Written.frozen_of(saved)
+        self._frozen_changed(engine)
         return saved.step, saved.info
 
-    def save(self, step: int, engine: Engine, info: dict[str, Any]) -> None:
+    def save(self, step: int, engine: Engine, info: dict[str, Any], notes: Notes | None = None) -> None:
         """Copy the state to the host and return; a thread writes it. `info` must be fit for JSON."""
         self.wait()
         self._latest = None
@@ -98,9 +107,11 @@ class Checkpoints:
             "info": json.loads(json.dumps(info)),
         }
         boxes = self._snapshot_of(engine).take()
+        must_write = bool(engine.frozen) and (self._frozen_changed(engine) or not self._frozen.index)
+        frozen = snapshot.frozen_boxes(engine) if must_write else None
         # A daemon, so that a rank that fails can exit without waiting for the others.
         self._writer = threading.Thread(
-            target=self._write, args=(header, boxes), name="checkpoint", daemon=True
+            target=self._write, args=(header, notes or Notes(), boxes, frozen), name="checkpoint", daemon=True
         )
         self._writer.start()
 
@@ -117,9 +128,24 @@ class Checkpoints:
             self._snapshot = Snapshot(engine)
         return self._snapshot
 
-    def _write(self, header: dict[str, Any], boxes: list[Box]) -> None:
+    def _frozen_changed(self, engine: Engine) -> bool:
+        """Whether they changed since the last call. A user's class may update its frozen weights itself."""
+        if not engine.frozen or is_builtin(engine.model):
+            return False
+        before, self._frozen_checksum = self._frozen_checksum, snapshot.frozen_checksum(engine)
+        return any(gather(before != self._frozen_checksum, self.mesh.control))
+
+    def _write(
+        self, header: dict[str, Any], notes: Notes, boxes: list[Box], frozen: list[Box] | None
+    ) -> None:
         try:
-            self._publish(header, boxes)
+            self._on(1, lambda: folders.clear_drafts(self.root))  # of a job that was killed
+            if frozen is not None:
+                self._frozen = Written()  # so that the next save tries again if this one fails
+                self._frozen = self._publish_frozen(header["step"], frozen)
+            self._publish(header, notes, boxes)
+            self._on(1, lambda: self.retention.prune(self.root, self._damaged))
+            self._on(1, lambda: retention.clear_unused_frozen(self.root))
         except OSError as error:
             with contextlib.suppress(OSError):
                 if self.mesh.rank == 0:
@@ -132,17 +158,26 @@ class Checkpoints:
         except Exception as error:
             self._failure = error
 
-    def _publish(self, header: dict[str, Any], boxes: list[Box]) -> None:
-        draft, ranks = folders.draft(self.root, header["step"]), self.mesh.world
-        self._on(1, lambda: folders.clear_drafts(self.root))  # of a job that was killed
-        index = storage.write(draft, boxes, self.mesh.background)
-        files = sorted({chunk["file"] for entry in index.values() for chunk in entry["chunks"]})
+    def _publish(self, header: dict[str, Any], notes: Notes, boxes: list[Box]) -> None:
+        draft = folders.draft(self.root, header["step"])
+        own = self._write_tensors(draft, boxes)
+        manifest = {**header, "tensors": self._frozen.index | own.index}
+        self._on(1, lambda: notes.write(draft))
+        self._on(1, lambda: folders.publish(draft, json.dumps(manifest), self._frozen.sums | own.sums))
+
+    def _publish_frozen(self, step: int, boxes: list[Box]) -> Written:
+        draft = folders.draft(self.root, step, "frozen")
+        written = self._write_tensors(draft, boxes)
+        manifest = {"format": FORMAT, "tensors": written.index}
+        (folder,) = self._on(1, lambda: folders.publish(draft, json.dumps(manifest), written.sums))
+        return written.seen_from_beside(folder.name)
+
+    def _write_tensors(self, draft: Path, boxes: list[Box]) -> Written:
+        index, ranks = storage.write(draft, boxes, self.mesh.background), self.mesh.world
         # Each rank sums a neighbour's share, which fails if the nodes do not see one folder.
-        share = files[(self.mesh.rank + 1) % ranks :: ranks]
+        share = storage.files_of(index)[(self.mesh.rank + 1) % ranks :: ranks]
         shares = self._on(ranks, lambda: {name: folders.checksum(draft / name) for name in share})
-        sums = dict(sorted(item for share in shares for item in share.items()))
-        self._on(1, lambda: folders.publish(draft, json.dumps({**header, "tensors": index}), sums))
-        self._on(1, lambda: folders.prune(self.root, self.keep, self._damaged))
+        return Written(index, dict(sorted(item for share in shares for item in share.items())))
 
     def _on(self, ranks: int, action: Callable[[], T]) -> list[T]:
         """Run `action` on the first `ranks` ranks. All ranks get the results, or raise the same OSError."""

@@ -1,7 +1,9 @@
-"""Finds a run's newest whole checkpoint, and reads from it."""
+"""Finds a run's newest whole checkpoint or a chosen one, and reads from it."""
 
 import json
 import logging
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,10 @@ from torch.distributed import ProcessGroup
 from stretto.comm.mesh import gather
 from stretto.errors import StrettoError
 from stretto.nn import Shard
-from stretto.training.checkpoint import folders, storage
+from stretto.training.checkpoint import folders, retention, storage
 from stretto.training.checkpoint.boxes import Box, buffer_boxes, shard_boxes
 
-FORMAT = 1
+FORMAT = 2
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +27,10 @@ class Saved:
 
     def __init__(self, folder: Path) -> None:
         manifest = json.loads((folder / folders.MANIFEST).read_bytes())
-        if manifest["format"] != FORMAT:
+        if manifest["format"] not in range(1, FORMAT + 1):
             raise StrettoError(
                 f"{folder} has checkpoint format {manifest['format']}, and this version of Stretto reads "
-                f"format {FORMAT}. Upgrade Stretto."
+                f"formats up to {FORMAT}. Upgrade Stretto."
             )
         self.folder = folder
         self.step: int = manifest["step"]
@@ -71,9 +73,13 @@ class Saved:
         return self.index[key]
 
 
-def read_weights(run_dir: str | Path) -> Saved:
-    """The newest whole checkpoint of a run. It changes nothing, and needs no other rank."""
-    saved, _ = newest(Path(run_dir) / "checkpoints", None)
+def read_weights(run_dir: str | Path, step: int | str = "latest", group: ProcessGroup | None = None) -> Saved:
+    """A run's checkpoint: "latest", "best" or that of a step. It changes nothing.
+
+    The optimizer state is left unchecked. If all ranks of a `group` call this, they share the checking.
+    """
+    root = Path(run_dir) / folders.CHECKPOINTS
+    saved = newest(root, group, False)[0] if step == "latest" else chosen(root, "step", step, group, False)
     if saved is None:
         raise StrettoError(
             f"{run_dir} has no checkpoint. Set run_dir to the folder of a run that has saved one."
@@ -81,12 +87,23 @@ def read_weights(run_dir: str | Path) -> Saved:
     return saved
 
 
-def newest(root: Path, group: ProcessGroup | None) -> tuple[Saved | None, dict[Path, str]]:
+def read_newest_manifest(run_dir: str | Path) -> Saved | None:
+    """The newest checkpoint whose manifest is whole, for its `step` and `info`. No tensor is checked."""
+    for folder in folders.listed(Path(run_dir) / folders.CHECKPOINTS):
+        with suppress(OSError):
+            if not _changed(folder, [folders.MANIFEST], folders.read_sums(folder)):
+                return Saved(folder)
+    return None
+
+
+def newest(
+    root: Path, group: ProcessGroup | None, optimizer: bool = True
+) -> tuple[Saved | None, dict[Path, str]]:
     """The newest whole checkpoint, and what is wrong with each newer one. The ranks share the checking."""
     damaged: dict[Path, str] = {}
     for name in gather([path.name for path in folders.listed(root)], group)[0]:
         folder = root / name
-        fault = _fault(folder, group)
+        fault = _fault(folder, group, optimizer)
         if fault is None:
             return Saved(folder), damaged
         damaged[folder] = fault
@@ -101,16 +118,43 @@ def newest(root: Path, group: ProcessGroup | None) -> tuple[Saved | None, dict[P
     return None, damaged
 
 
-def _fault(folder: Path, group: ProcessGroup | None) -> str | None:
+def chosen(
+    root: Path, key: str, step: int | str, group: ProcessGroup | None, optimizer: bool = True
+) -> Saved | None:
+    """The checkpoint that the user asked for with `key=step`, or None if the run has none at all."""
+    listed, best = gather((folders.listed(root), retention.best(root)), group)[0]
+    if not listed:
+        return None
+    folder = next((path for path in listed if str(folders.step_of(path)) == str(step)), None)
+    if step == "best":
+        folder = best
+    if folder is None and step == "best":
+        cause = "none of them was validated (data.valid or data.valid_fraction gives a run a best one)"
+    elif folder is None:
+        cause = "that is not one of them"
+    elif fault := _fault(root / folder.name, group, optimizer):
+        cause = f"{folder.name} is damaged: {fault}"
+    else:
+        return Saved(root / folder.name)
+    steps = {folders.step_of(path): " (best)" * (path == best) for path in reversed(listed)}
+    kept = ", ".join(f"{number}{label}" for number, label in steps.items())
+    raise StrettoError(
+        f"{key}={step} cannot be used. {root.parent} keeps steps {kept}, and {cause}. "
+        f"Set {key} to a kept step."
+    )
+
+
+def _fault(folder: Path, group: ProcessGroup | None, optimizer: bool) -> str | None:
     rank, size = (0, 1) if group is None else (group.rank(), group.size())
     try:
         sums = folders.read_sums(folder)
         fault = _changed(folder, [folders.MANIFEST], sums)
         if fault is None:
-            files = {chunk["file"] for entry in Saved(folder).index.values() for chunk in entry["chunks"]}
-            fault = _changed(folder, sorted(files)[rank::size], sums)
+            index = Saved(folder).index
+            used = {key: index[key] for key in index if optimizer or not storage.is_optimizer_state(key)}
+            fault = _changed(folder, storage.files_of(used)[rank::size], sums)
     except OSError as error:
-        fault = f"{Path(error.filename or 'a file').name} cannot be read ({error.strerror})"
+        fault = f"{os.path.relpath(error.filename or folder, folder)} cannot be read ({error.strerror})"
     return next(filter(None, gather(fault, group)), None)
 
 

@@ -5,7 +5,7 @@ goes by a JSON index instead, and the tensors through `torch.load(weights_only=T
 """
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,28 @@ from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.futures import Future
 
 from stretto.training.checkpoint.boxes import Box
 
 # For each key: "shape", "dtype", and "chunks" of "offsets", "sizes", "file", "start" and "bytes".
 Index = dict[str, dict[str, Any]]
 
+ADAM = "adam_"  # in the names of the files that hold optimizer state
+
+
+def is_optimizer_state(key: str) -> bool:
+    return key.startswith(("exp_avg/", "exp_avg_sq/"))
+
+
+def files_of(index: Index) -> list[str]:
+    """The weights' files, and then the optimizer's larger ones, so that every nth of them is a fair share."""
+    files = {chunk["file"] for entry in index.values() for chunk in entry["chunks"]}
+    return sorted(files, key=lambda name: (ADAM in name, name))
+
 
 def write(folder: Path, boxes: list[Box], group: ProcessGroup | None) -> Index:
-    """Write every rank's host boxes, one file a rank. A rank's OSError is raised on all of them."""
+    """Write every rank's host boxes. A rank's OSError is raised on all of them."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     # Copying ahead is for tensors on a GPU, and would open a context on the first card from this thread.
     writer = _Writer(folder, per_thread_copy_ahead=0)
@@ -64,8 +77,19 @@ class _Place:
 
 class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        """A rank's optimizer state gets a file of its own, so that the weights can be checked without it."""
+        written: Future[list[Any]] = Future()
+        results = []
+        for suffix, optimizer in (("", False), (ADAM, True)):
+            if items := [item for item in plan.items if is_optimizer_state(item.index.fqn) == optimizer]:
+                place = replace(plan.storage_data, prefix=plan.storage_data.prefix + suffix)
+                results += self._write_file(replace(plan, items=items, storage_data=place), planner)
+        written.set_result(results)
+        return written
+
+    def _write_file(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> list[Any]:
         try:
-            return super().write_data(plan, planner)
+            return super().write_data(plan, planner).wait()
         except RuntimeError as error:
             # After a failed write `torch.save` still tries to close its archive, and reports only that.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None

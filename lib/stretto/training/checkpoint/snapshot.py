@@ -1,0 +1,80 @@
+"""Copies of a rank's state in host memory, which a thread can write while training goes on."""
+
+import dataclasses
+import itertools
+import mmap
+import weakref
+import zlib
+
+import torch
+from torch import Tensor
+
+from stretto.training.checkpoint.boxes import Box, buffer_boxes, part_boxes
+from stretto.training.engines import Engine
+
+ALIGNMENT = 64  # bytes
+
+
+class Snapshot:
+    """Host memory for the trained state that this rank writes. It is set up once, so a save only copies."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.live = _written_boxes(engine, trained=True)
+        self.memory, self.host = host_copies([box.values for box in self.live])
+        self.boxes = [dataclasses.replace(box, values=x) for box, x in zip(self.live, self.host, strict=True)]
+        if any(box.values.is_cuda for box in self.live):
+            pin(self.memory, owner=self)
+
+    def take(self) -> list[Box]:
+        mesh = self.engine.mesh
+        for box, host in zip(self.live, self.host, strict=True):
+            host.copy_(box.values, non_blocking=True)
+        buffers = [_on_host(box) for box in buffer_boxes(self.engine.model)] if mesh.rank == 0 else []
+        if mesh.device.type == "cuda":
+            torch.cuda.current_stream(mesh.device).synchronize()
+        return self.boxes + buffers
+
+
+def host_copies(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """One block of host memory, and a place in it for each tensor.
+
+    Each place is a storage of its own, because torch clones a view before it writes it.
+    """
+    sizes = [tensor.nbytes + -tensor.nbytes % ALIGNMENT for tensor in tensors]
+    block = mmap.mmap(-1, max(sum(sizes), 1), mmap.MAP_PRIVATE)
+    places = [
+        torch.frombuffer(block, dtype=tensor.dtype, count=tensor.numel(), offset=offset).view(tensor.shape)
+        for tensor, offset in zip(tensors, itertools.accumulate(sizes, initial=0), strict=False)
+    ]
+    # Zeros, because the first touch of a page costs more than the copy.
+    return torch.frombuffer(block, dtype=torch.uint8).zero_(), places
+
+
+def pin(memory: Tensor, owner: object) -> None:
+    """Page-lock `memory` while `owner` lives. `pin_memory=True` would round it up to a power of two."""
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
+    # The callback holds the memory, which must stay mapped until it is unregistered.
+    weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.data_ptr())).atexit = False
+
+
+def frozen_boxes(engine: Engine) -> list[Box]:
+    """Copies of the frozen weights that this rank writes. A run needs them once, so nothing is reserved."""
+    return [_on_host(box) for box in _written_boxes(engine, trained=False)]
+
+
+def frozen_checksum(engine: Engine) -> int:
+    checksum = 0
+    for box in _written_boxes(engine, trained=False):
+        checksum = zlib.crc32(box.values.cpu().flatten().view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def _written_boxes(engine: Engine, trained: bool) -> list[Box]:
+    parts = [part for part in engine.parts() if part.writes and part.shard.parameter.requires_grad == trained]
+    return [box for part in parts for box in part_boxes(part)]
+
+
+def _on_host(box: Box) -> Box:
+    return dataclasses.replace(box, values=box.values.to("cpu", copy=True))

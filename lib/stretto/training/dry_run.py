@@ -1,0 +1,54 @@
+"""`dry_run=true`: the summary of a job on a cluster that need not exist."""
+
+import os
+
+from stretto.config import TrainConfig
+from stretto.errors import StrettoError
+from stretto.planning.blueprint import position_limit
+from stretto.planning.facts import ModelFacts
+from stretto.planning.hardware import Hardware
+from stretto.planning.length import Length, asked_length, with_length
+from stretto.planning.plan import count_replicas, make_plan, model_options
+from stretto.planning.summary import summary
+from stretto.runtime.launch import choose_device
+from stretto.runtime.progress import announce
+from stretto.training.checkpoint import read_newest_manifest
+from stretto.training.inputs import Inputs
+
+ASSUMED_SEQ_LEN = 2048
+
+
+def dry_run(config: TrainConfig) -> None:
+    """It reads no weights and leaves `run_dir` alone. It reads the data only for what depends on it."""
+    hardware, tp = _hardware(config), config.parallel.tp
+    count_replicas(hardware.ranks, tp)  # a wrong tp is named before a model is cut by it
+    saved = read_newest_manifest(config.run_dir)
+    done, stored = (saved.step, saved.info) if saved else (0, None)
+    inputs, details, length = Inputs(config, stored), {}, None
+    steps, _ = asked_length(config, stored)
+    if steps is None or inputs.config.data.seq_len is None:
+        try:
+            length = Length.of(config, len(inputs.rows()), done, stored)
+            steps, details["data"] = length.steps, inputs.rows().summary()
+        except StrettoError as error:
+            details["data"] = f"not read: {error}"
+            if inputs.config.data.seq_len is None:
+                inputs.set_seq_len(min(ASSUMED_SEQ_LEN, position_limit(config.model)))
+                details["data"] += f"\nassuming data.seq_len={inputs.config.data.seq_len}"
+    blueprint = inputs.blueprint()
+    config = with_length(inputs.config, steps, stored=stored) if steps else inputs.config
+    model = ModelFacts.of(blueprint, tp)
+    plan = make_plan(config, model, hardware)
+    # The model refuses here what it would refuse in a real run.
+    blueprint.build_on_meta(tp, **model_options(config, model, plan))
+    announce(summary(config, model, plan, details, length))
+
+
+def _hardware(config: TrainConfig) -> Hardware:
+    cluster = config.cluster
+    ranks = cluster.ranks or int(os.environ.get("WORLD_SIZE", config.parallel.tp))
+    if cluster.gpu_gib is not None:
+        return Hardware.described(ranks, cluster.gpu_gib)
+    if config.device == "cuda" and choose_device("auto").type != "cuda":
+        raise StrettoError("There is no GPU here to plan for. Give its memory, as in cluster.gpu_gib=80.")
+    return Hardware.of(choose_device(config.device), ranks)
