@@ -41,14 +41,13 @@ def job_of(*overrides, ranks=1, hardware=None):
 class InProcess:
     """`Workers` that run each order on the calling rank, which saves an import of torch."""
 
-    started = 0
+    running, timeout = True, 600
 
     def __init__(self, config=None, control=None, mesh=None):
         self.worker, self.control = Worker(mesh or Mesh(1, CPU)), control
         self.rank = self.worker.mesh.rank
 
     def start(self):
-        InProcess.started += 1
         return [(Hardware.of(CPU, 1), {"device": "a CPU"})]
 
     def ask(self, order, seconds):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from stretto.checking.bench import Finding
 from stretto.checking.checks import Check
 from stretto.checking.isolation import Failed, Workers, name_ranks
 from stretto.checking.job import Job
@@ -14,7 +15,8 @@ from stretto.checking.tolerance import Difference, worst
 from stretto.checking.worker import Worker
 from stretto.comm.mesh import gather
 
-TIME_SHARE = 0.2  # of parallel.timeout, after which a check has hung
+TIME_SHARE = 0.2  # of the timeout, after which a check has hung
+START_UP = "start-up"  # the row for workers that do not start
 
 
 @dataclass(frozen=True)
@@ -66,15 +68,27 @@ class Checker:
     def attempt(self, check: Check, job: Job) -> Row:
         if reason := check.switch(job.plan).off_because:
             return Row(check.name, "off", reason)
-        if broken := [row.name for row in self.rows if row.failed and row.name in check.needs]:
+        if not self.workers.running and not self._failed(START_UP, *check.needs):
+            try:
+                self.workers.start()
+            except Failed as failed:
+                self.rows.append(Row(START_UP, "FAILED", str(failed)))
+        if broken := self._failed(START_UP, *check.needs):
             return Row(check.name, "skipped", f"it needs {broken[0]}")
         if self.progress and self.workers.rank == 0:
             print(f"Checking {check.name}", file=sys.stderr, flush=True)
         order = partial(Worker.check, run=check.run, job=job, seed=self.seed)
         try:
-            findings = self.workers.ask(order, check.patience * TIME_SHARE * job.config.parallel.timeout)
+            findings = self.workers.ask(order, check.patience * TIME_SHARE * self.workers.timeout)
         except Failed as failed:
             return Row(check.name, "FAILED", anonymous(str(failed)), override=check.override(job))
+        return self._judge(check, job, findings)
+
+    def _failed(self, *names: str) -> list[str]:
+        return [row.name for row in self.rows if row.failed and row.name in names]
+
+    def _judge(self, check: Check, job: Job, findings: list[list[Finding]]) -> Row:
+        """`findings` are by rank."""
         notes = tuple(note for note in findings[0] if isinstance(note, str))
         by_rank = {
             rank: worst(*differences)

@@ -43,7 +43,7 @@ def poison_gpu(device: torch.device) -> None:
     """Leave the allocator's cache full of poison. Tensors of up to 1 MiB have a pool of their own."""
     gc.collect()
     torch.cuda.empty_cache()
-    sizes = [torch.cuda.mem_get_info(device)[0] // 4, *[2**20] * 64]
+    sizes = [min(torch.cuda.mem_get_info(device)[0] // 4, 2**31), *[2**20] * 64]
     blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]
     del blocks
     torch.cuda.reset_peak_memory_stats(device)  # the peak decides whether graphs have room

@@ -2,7 +2,7 @@
 
 A rank never runs a fast path itself. It gives orders to its worker, and agrees with the other ranks over
 Gloo on how each order ended. After a failure all workers are killed, since a GPU's context or a group of
-collectives may be ruined, and the next order starts new ones.
+collectives may be ruined, and new ones have to be started.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ from stretto.config import TrainConfig
 from stretto.errors import StrettoError
 
 TICK = 0.5  # seconds between two agreements of the ranks, while some are still working
+SHORTEST_TIMEOUT = 600  # seconds. A job's may be shorter than it takes to import and to compile.
 LOG_LINES = 40  # of a failed worker's output, that are shown
 # When ranks fail in different ways, the earliest of these is likeliest to have caused the others.
 KINDS = ("crashed", "refused", "raised", "hung")
@@ -50,22 +51,27 @@ class Workers:
 
     def __init__(self, config: TrainConfig, control: ProcessGroup | None) -> None:
         self.config, self.control = config, control
+        self.timeout = max(config.parallel.timeout, SHORTEST_TIMEOUT)
         self.rank, self.world = (control.rank(), control.size()) if control else (0, 1)
         self.process: _Process | None = None
         self.store: dist.Store | None = None
 
+    @property
+    def running(self) -> bool:
+        return self.process is not None
+
     def start(self) -> list[Any]:
         """Returns what each rank's `Worker.join` does."""
-        self.process, parallel = _Process(), self.config.parallel
+        self.process = _Process()
         join = partial(
             Worker.join,
             device_name=self.config.device,
-            tp=parallel.tp,
-            seconds=parallel.timeout,
+            tp=self.config.parallel.tp,
+            seconds=self.timeout,
             place=self._meet(),
         )
         try:
-            return self.ask(join, parallel.timeout)
+            return self.ask(join, self.timeout)
         except Failed as failed:
             if failed.failure.kind == "refused":
                 raise StrettoError(failed.failure.detail) from None
@@ -73,8 +79,6 @@ class Workers:
 
     def ask(self, order: Callable[[Worker], Any], seconds: float) -> list[Any]:
         """Every rank's `order(worker)`, or else `Failed`."""
-        if self.process is None:
-            self.start()
         assert self.process
         self.process.send(order)
         reply, end, is_last_round = None, time.monotonic() + seconds, False

@@ -10,7 +10,7 @@ from typing import Any
 from stretto.config import TrainConfig
 from stretto.models.config import GPTConfig
 from stretto.planning.blueprint import FREE_OF_WEIGHTS, Blueprint
-from stretto.planning.estimate import memory
+from stretto.planning.estimate import flops_per_token, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.plan import Plan, make_plan, overridden
@@ -29,9 +29,10 @@ class Budget:
     tokens: int  # in a row of a kernel's input
 
     @classmethod
-    def of(cls, hardware: Hardware) -> "Budget":
-        if hardware.device == "cuda":
-            return cls(0.7 * hardware.memory, 2**44, 2048)
+    def of(cls, plan: Plan) -> "Budget":
+        hardware = plan.hardware
+        if hardware.device == "cuda":  # most cards are 32 or 64 times slower in fp64, the reference of fp32
+            return cls(0.7 * hardware.memory, 2**37 if plan.precision == "fp32" else 2**43, 2048)
         return cls(min(hardware.memory / 2, 4 * GIB), 2**33, 256)
 
 
@@ -70,7 +71,8 @@ class Sample:
         parameters = facts.parameters.local_trained + facts.parameters.local_frozen
         # Beside the engine lie the references' weights and gradients. A graph keeps its own activations.
         activations, state = 3 * needs.pop("activations"), sum(needs.values()) + 16 * parameters
-        if state + activations <= budget.memory and parameters * self.rows * self.length <= budget.work:
+        work = flops_per_token(facts, self.length) / 6 * self.rows * self.length / plan.tp
+        if state + activations <= budget.memory and work <= budget.work:
             return self
         if shape.layers > 1:
             return self._with(replace(shape, layers=1))
@@ -109,7 +111,8 @@ class Job:
     def of(
         cls, config: TrainConfig, facts: ModelFacts, hardware: Hardware, budget: Budget | None = None
     ) -> "Job":
-        budget, plan = budget or Budget.of(hardware), make_plan(config, facts, hardware)
+        plan = make_plan(config, facts, hardware)
+        budget = budget or Budget.of(plan)
         return cls(config, facts, hardware, budget, Sample.of(config, facts.blueprint, plan, budget))
 
     @cached_property

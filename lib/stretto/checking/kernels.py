@@ -125,8 +125,8 @@ def softmax_statistics(bench: Bench) -> Iterator[Difference]:
     yield from compare(
         "log-sum-exp", log_sums, logits.float().logsumexp(1), logits.double().logsumexp(1), floor
     )
-    expected = logits.gather(1, columns.clamp(min=0)[:, None])[:, 0].float().exp() * here
-    yield from compare("target's logit", picked.exp(), expected, expected, floor)
+    expected = logits.gather(1, columns.clamp(min=0)[:, None])[:, 0].float().where(here, -99)
+    yield from compare("target's logit", picked.nan_to_num(math.nan, neginf=-99), expected, expected, floor)
 
 
 def softmax_gradient(bench: Bench) -> Iterator[Difference]:

@@ -58,6 +58,13 @@ def devices(device: torch.device) -> dict[str, str]:
     direct = sum(torch.cuda.can_device_access_peer(*pair) for pair in pairs) // 2
     return {
         "device": f"{card.name}, {card.total_memory / GIB:.0f} GiB, capability {card.major}.{card.minor}",
-        "libraries": f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}, NCCL {nccl}",
+        "libraries": f"CUDA {torch.version.cuda}, cuDNN {_cudnn()}, NCCL {nccl}",
         "peer access": f"{direct} of a node's {len(pairs) // 2} pairs of cards" if pairs else "one card",
     }
+
+
+def _cudnn() -> str:
+    try:
+        return str(torch.backends.cudnn.version())
+    except RuntimeError:  # as when LD_LIBRARY_PATH leads to an older one
+        return "is not the version that torch was built for"

@@ -9,7 +9,7 @@ from pathlib import Path
 import stretto
 from stretto.checking import checks, machine
 from stretto.checking.checker import Checker, Row
-from stretto.checking.isolation import Failed, Workers
+from stretto.checking.isolation import Workers
 from stretto.checking.job import Job
 from stretto.checking.report import table, verdict
 from stretto.comm.mesh import Mesh, gather
@@ -48,10 +48,6 @@ def prove(config: TrainConfig, facts: ModelFacts, hardware: Hardware, mesh: Mesh
 
 def _run(job: Job, workers: Workers) -> list[Row]:
     """All paths of a step are tried at once. Only if that fails are they added one by one, to find which."""
-    try:
-        workers.start()
-    except Failed as failed:
-        return [Row("start-up", "FAILED", str(failed))]
     checker = Checker(job, workers)
     checker.run([check for check in (*checks.KERNELS, *checks.TRANSFERS) if check.used(job)])
     job, failures = checker.remaining_job(), sum(row.failed for row in checker.rows)

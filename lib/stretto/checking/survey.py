@@ -4,7 +4,7 @@ import contextlib
 from datetime import timedelta
 
 from stretto.checking import checks, machine
-from stretto.checking.checker import Checker, Row
+from stretto.checking.checker import START_UP, Checker, Row
 from stretto.checking.isolation import Failed, Workers
 from stretto.checking.job import Job
 from stretto.checking.report import report
@@ -30,7 +30,7 @@ def survey(config: TrainConfig) -> list[Row]:
         try:
             hardware, devices = zip(*workers.start(), strict=True)
         except Failed as failed:
-            rows = [Row("start-up", "FAILED", str(failed))]
+            rows = [Row(START_UP, "FAILED", str(failed))]
         else:
             machines = [software | each for software, each in zip(machines, devices, strict=True)]
             job = Job.of(config, facts, Hardware.weakest(list(hardware)))

@@ -1,6 +1,7 @@
 """The process in which checks run, one for each rank. It takes orders until it is killed."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import sys
@@ -71,6 +72,7 @@ def serve() -> None:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
+    gc.freeze()  # or each collection would walk through all that is imported
     while True:
         try:
             reply = pickle.loads(orders.get())(worker)
@@ -78,3 +80,4 @@ def serve() -> None:
             traceback.print_exc()
             reply = Raised([kind.__name__ for kind in type(error).__mro__], str(error))
         connection.send(reply)
+        gc.collect()  # engines lie in reference cycles
