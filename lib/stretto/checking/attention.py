@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from stretto.checking.bench import Bench
 from stretto.checking.tolerance import Difference, Results, compare_functions
-from stretto.models.inputs import FEWEST_DOCUMENTS
 from stretto.nn.linear import deal_heads
 from stretto.ops.attention import attention
 from stretto.overlap import Packing, Slice
+from stretto.overlap.slices import Room
 
 DROPOUT = 0.1  # for a job that has none
 DROPOUT_TOKENS = 160  # in a row. Reading the mask takes a call for each `head_size` keys.
@@ -27,7 +27,7 @@ def whole_rows(bench: Bench) -> Iterator[Difference]:
 
 def packed(bench: Bench) -> Iterator[Difference]:
     """With offsets as they are, and padded as they are for a graph."""
-    for room in (0, FEWEST_DOCUMENTS):
+    for room in (None, Room(16, bench.length)):
         yield from _Case.of(bench, _ragged(2, bench.length), room=room).compare()
 
 
@@ -74,7 +74,7 @@ class _Case:
     inputs: Results  # q, k and v
 
     @classmethod
-    def of(cls, bench: Bench, packing: Packing, start: int = 0, room: int = 0) -> "_Case":
+    def of(cls, bench: Bench, packing: Packing, start: int = 0, room: Room | None = None) -> "_Case":
         """The queries are the tokens from `start` on. All three inputs are views, as they are in a model."""
         shape, tokens = bench.job.shape, packing.rows[-1]
         assert shape.kv_heads and shape.head_size

@@ -10,7 +10,6 @@ from stretto.checking.bench import Finding
 from stretto.checking.checks import Check
 from stretto.checking.isolation import Failed, Workers, name_ranks
 from stretto.checking.job import Job
-from stretto.checking.privacy import anonymous
 from stretto.checking.tolerance import Difference, worst
 from stretto.checking.worker import Worker
 from stretto.comm.mesh import gather
@@ -81,7 +80,7 @@ class Checker:
         try:
             findings = self.workers.ask(order, check.patience * TIME_SHARE * self.workers.timeout)
         except Failed as failed:
-            return Row(check.name, "FAILED", anonymous(str(failed)), override=check.override(job))
+            return Row(check.name, "FAILED", str(failed), override=check.override(job))
         return self._judge(check, job, findings)
 
     def _failed(self, *names: str) -> list[str]:

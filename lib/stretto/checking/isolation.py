@@ -24,18 +24,17 @@ from stretto.checking.privacy import anonymous
 from stretto.checking.worker import Raised, Worker
 from stretto.comm.mesh import gather
 from stretto.config import TrainConfig
-from stretto.errors import StrettoError
 
 TICK = 0.5  # seconds between two agreements of the ranks, while some are still working
 SHORTEST_TIMEOUT = 600  # seconds. A job's may be shorter than it takes to import and to compile.
 LOG_LINES = 40  # of a failed worker's output, that are shown
 # When ranks fail in different ways, the earliest of these is likeliest to have caused the others.
-KINDS = ("crashed", "refused", "raised", "hung")
+KINDS = ("crashed", "raised", "hung")
 
 
 class Failure(NamedTuple):
     kind: str
-    detail: str  # fit for a bug report, unless the kind is "refused": that is the user's own mistake
+    detail: str  # fit for a bug report
 
 
 class Failed(Exception):
@@ -43,7 +42,6 @@ class Failed(Exception):
 
     def __init__(self, failure: Failure, ranks: str) -> None:
         super().__init__(f"{failure.kind}{ranks}: {failure.detail}")
-        self.failure = failure
 
 
 class Workers:
@@ -70,12 +68,7 @@ class Workers:
             seconds=self.timeout,
             place=self._meet(),
         )
-        try:
-            return self.ask(join, self.timeout)
-        except Failed as failed:
-            if failed.failure.kind == "refused":
-                raise StrettoError(failed.failure.detail) from None
-            raise
+        return self.ask(join, self.timeout)
 
     def ask(self, order: Callable[[Worker], Any], seconds: float) -> list[Any]:
         """Every rank's `order(worker)`, or else `Failed`."""
@@ -158,9 +151,7 @@ class _Process:
             return self._crash()
         if not isinstance(reply, Raised):
             return reply
-        if StrettoError.__name__ in reply.kinds:
-            return Failure("refused", reply.message)
-        return Failure("raised", anonymous(f"{reply.kinds[0]}: {reply.message}"))
+        return Failure("raised", anonymous(reply.message))
 
     def output(self) -> list[str]:
         self.log.seek(0)

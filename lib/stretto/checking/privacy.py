@@ -7,7 +7,7 @@ import re
 import socket
 from pathlib import Path
 
-LONGEST = 240  # characters
+LONGEST = 400  # characters
 
 _PATH = re.compile(r"""[^\s'"(\[=]*/[^\s'",:)\]]+""")
 # IPv4, IPv6, and NCCL's "host<port>".

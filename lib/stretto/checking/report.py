@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from stretto.checking.checker import START_UP, Row, overrides
+from stretto.checking.checker import Row, overrides
 from stretto.checking.job import Job
 
 INDENT = 13  # columns for the headings
@@ -35,7 +35,7 @@ def verdict(rows: Sequence[Row]) -> str:
         lines.append(f"To turn off what failed, add: {' '.join(overrides(rows))}")
     if essential := [row.name for row in failed if not row.override]:
         lines.append(f"No key turns off: {', '.join(essential)}. Suspect the installation or the machine.")
-    if START_UP in essential:
+    if any("busy or unavailable" in row.detail for row in failed):
         lines.append("Checks run in a second process, which a GPU in exclusive-process mode does not allow.")
     if "collectives" in essential:
         lines.append("On GPUs, try NCCL_P2P_DISABLE=1, and see what NCCL_DEBUG=INFO says.")

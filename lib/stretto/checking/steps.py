@@ -24,7 +24,7 @@ from stretto.training.graphs import WARM_UP
 # Without momentum or clipping, Adam's first moment is the gradient, and every engine shows that.
 OPTIM = OptimConfig(lr=0.05, betas=[0.0, 0.0], eps=1e-6, weight_decay=0.0, clip=0.0)
 LATE_REPLICA = 0.05  # seconds
-DRAWS = 100  # in search of a batch that has the reference's static shapes
+DRAWS = 200  # in search of a batch that has the reference's static shapes
 
 
 def step(bench: Bench) -> Iterator[Finding]:
@@ -46,8 +46,9 @@ def step(bench: Bench) -> Iterator[Finding]:
     )
     engine = build_engine(model, reference.fill, bench.mesh, OPTIM, **engine_options(plan))
     _scale_weights(engine, -0.5)
+    others = _batches_like(reference.batches, model, bench) if plan.graphs else draw_batches(bench)
     for _ in range(WARM_UP + 1 if plan.graphs else 1):
-        engine.accumulate(_batches_like(reference.batches, model, bench), 2 * reference.scale)
+        engine.accumulate(others, 2 * reference.scale)
         engine.step(0.0)
     graphs: Any = getattr(engine, "graphs", None)
     if plan.graphs and graphs.training.has_room is False:
@@ -77,8 +78,9 @@ def _scale_weights(engine: Engine, factor: float) -> None:
 def _batches_like(batches: list[Batch], model: Any, bench: Bench) -> list[Batch]:
     """Other tokens, documents and targets, which fit the same graph."""
 
-    def shapes(step: list[Batch]) -> list[Any]:
-        return [model.static_shapes(batch.labels, batch.offsets) for batch in step]
+    def shapes(step: list[Batch]) -> list[int]:
+        by_batch = [model.static_shapes(batch.labels, batch.offsets) for batch in step]
+        return [max(sizes) for sizes in zip(*by_batch, strict=True)]
 
     for _ in range(DRAWS):
         if shapes(others := draw_batches(bench)) == shapes(batches):

@@ -53,7 +53,6 @@ class Worker:
 class Raised:
     """The reply to an order that ended in an exception."""
 
-    kinds: list[str]  # the names of its class and of that class's bases
     message: str
 
 
@@ -78,6 +77,6 @@ def serve() -> None:
             reply = pickle.loads(orders.get())(worker)
         except Exception as error:
             traceback.print_exc()
-            reply = Raised([kind.__name__ for kind in type(error).__mro__], str(error))
+            reply = Raised(f"{type(error).__name__}: {error}")
         connection.send(reply)
         gc.collect()  # engines lie in reference cycles
