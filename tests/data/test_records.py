@@ -1,11 +1,13 @@
 """Each kind of record, its empty values, and what `stretto.prepare show=N` prints of it."""
 
+import functools
 import math
 
 import pytest
 
 from stretto import prepare
 from stretto.data.documents import describe_records
+from stretto.data.records import Chat
 from stretto.data.tokenizer import HubTokenizer
 from stretto.errors import StrettoError
 from tests.data import templates as t
@@ -73,6 +75,12 @@ def test_a_csv_row_with_an_empty_completion_is_its_text(tmp_path):
 def test_a_bad_record_is_refused_with_its_place(tmp_path, records, message):
     with pytest.raises(StrettoError, match=f"a.jsonl, {message}"):
         trained(tmp_path, t.CHATML, *records)
+
+
+def test_a_value_that_is_nested_too_deeply_is_refused():
+    nested = functools.reduce(lambda inner, _: [inner], range(2000), [])
+    with pytest.raises(StrettoError, match="here: a value is nested too deeply"):
+        tokenizer_with(t.CHATML).template.documents(Chat("here", [Q, assistant("a", extra=nested)]))
 
 
 def test_text_gets_one_start_and_one_end_token(tmp_path):

@@ -17,7 +17,7 @@ from stretto.data.messages import REASONING, Message, is_blank
 from stretto.data.records import Chat
 from stretto.data.template import Renderer
 from stretto.data.tools import Tool, wrapped
-from stretto.data.values import MAX_RECORD
+from stretto.data.values import MAX_RECORD, too_deep
 from stretto.errors import StrettoError
 
 BUILDS = 2**14  # how many builds of conversation are remembered as checked
@@ -86,14 +86,16 @@ class ChatTemplate:
 
     def _escape(self, message: Message) -> Message:
         escape = self._escapers[message["role"] != "assistant"].escape
+        if len(message) == 2:
+            return {"role": message["role"], "content": escape(message["content"])}
         return {key: value if key == "role" else escape(value) for key, value in message.items()}
 
     def documents(self, chat: Chat) -> list[Marked]:
         """One document as a rule; a further one wherever the template rewrites what came before."""
-        messages = [self._escape(message) for message in chat.messages]
-        tools = self._escapers[1].escape(chat.tools) if chat.tools else None
-        build = (tools is not None, *map(build_of, messages))
         try:
+            messages = [self._escape(message) for message in chat.messages]
+            tools = self._escapers[1].escape(chat.tools) if chat.tools else None
+            build = (tools is not None, *map(build_of, messages))
             documents = self._documents(
                 messages, tools, escaped=(messages, tools) != (chat.messages, chat.tools)
             )
@@ -104,6 +106,8 @@ class ChatTemplate:
                 if len(self._checked) >= BUILDS:
                     self._checked.clear()
                 self._checked.add(build)
+        except RecursionError:
+            raise too_deep(chat.place) from None
         except _TurnError as error:
             raise StrettoError(f"{chat.place}, up to message {error.args[0] + 1}: {error.args[1]}") from None
         except StrettoError as error:

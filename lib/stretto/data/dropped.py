@@ -36,11 +36,12 @@ def dropped(what: str, index: int | None = None, role: str = "") -> StrettoError
 
 
 def shows(rendered: str, text: str) -> bool:
-    """Whether all of the text is there, white space aside, as it is or as a JSON string."""
+    """Whether all of the text is there, white space aside, as it is or quoted as in JSON or Python."""
     text = text.strip()
     if text in rendered:
         return True
-    forms = (text, json.dumps(text, ensure_ascii=False)[1:-1], restore_breaks(json.dumps(text)[1:-1]))
+    quoted = (json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text))
+    forms = [text, *(restore_breaks(form[1:-1]) for form in quoted)]
     squeezed = "".join(rendered.split())
     return any("".join(form.split()) in squeezed for form in forms)
 
@@ -49,8 +50,7 @@ def check_answer(answer: str, message: Message, index: int) -> None:
     """Refuses an `answer` that lacks part of the message that it was rendered from."""
     content, calls = message["content"], message.get("tool_calls", ())
     for number, call in enumerate(calls):
-        function = call["function"]
-        if not all(shows(answer, text) or restore_breaks(repr(text)[1:-1]) in answer for text in _strings(function)):
+        if not all(shows(answer, text) for text in _strings(call["function"])):
             raise dropped("second tool call" if number else "tool calls", index, "assistant")
     if REASONING in message and not shows(answer, message[REASONING]):
         raise dropped("reasoning", index, "assistant")

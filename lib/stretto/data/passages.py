@@ -69,10 +69,11 @@ def _text(parts: Iterable[str], tokenizer: Tokenizer) -> Iterator[Passage]:
     first, rest = True, ""
     for part in parts:
         text, at = rest + part, 0
+        body = len(_without_end(text, tokenizer))
         while len(text) - at > PART:
             found = (cut.match(text, at, at + PART) for cut in CUTS)
             stop = next((match.end() for match in found if match), at + PART)
-            if stop >= len(text.rstrip()) - len(tokenizer.end_text) and _without_end(text, tokenizer) != text:
+            if stop > body:
                 break  # the cut would hide an end token from the check below
             yield passage(text[at:stop], last=False)
             first, at = False, stop

@@ -9,7 +9,17 @@ import numpy as np
 from stretto.data.config import DataConfig
 from stretto.data.messages import Message, is_message, read_messages
 from stretto.data.tools import Tool, read_tools
-from stretto.data.values import MAX_RECORD, Struct, as_list, as_text, is_empty, normal, too_large, unquote
+from stretto.data.values import (
+    MAX_RECORD,
+    Struct,
+    as_list,
+    as_text,
+    is_empty,
+    normal,
+    too_deep,
+    too_large,
+    unquote,
+)
 from stretto.errors import StrettoError
 
 __all__ = ["MAX_RECORD", "Chat", "Completion", "Fields", "Record", "Text", "Tokens", "normal", "too_large"]
@@ -127,7 +137,10 @@ class Fields:
         if len(candidates) > 1:
             candidates.sort(key=lambda item: not filled.issuperset(item[1]))
         for kind, names in candidates:
-            record = BUILDERS[kind](values, names, place)
+            try:
+                record = BUILDERS[kind](values, names, place)
+            except RecursionError:
+                raise too_deep(place) from None
             if isinstance(record, Chat) and not record.messages:
                 continue
             if isinstance(record, Text) and names == ("text",):
@@ -162,7 +175,9 @@ def _completion(values: dict[str, Any], names: tuple[str, ...], place: str) -> R
     context = _message_list(prompt, place)
     if context or isinstance(completion, list):
         context = context or (prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}])
-        answers = _message_list(completion, place) or [{"role": "assistant", "content": completion}]
+        answers = _message_list(completion, place)
+        if not answers and completion != "[]":  # as a CSV cell has no messages
+            answers = [{"role": "assistant", "content": completion}]
         return _chat("prompt and completion messages", context, answers, values, place)
     text = as_text(prompt, names[0], place)
     if names[0] == "instruction" and "input" not in names:

@@ -8,6 +8,7 @@ from stretto.data.tools import Tool
 from stretto.errors import StrettoError
 
 DICT_ATTRIBUTES = frozenset(dir(dict))
+STRING_METHODS = frozenset(["startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace"])
 PLAIN_TYPES = (bool, int, str, type(None))
 
 
@@ -52,9 +53,9 @@ class Renderer:
 
 
 def _shorten_lookups(environment: Any) -> None:
-    """Answers `message.role`, `loop.last` and their like at once; the sandbox still judges all the rest.
+    """Answers `message.role`, `loop.last`, `text.strip` and their like at once.
 
-    Its checks take most of a template's time, and they allow every such lookup.
+    The sandbox's checks take most of a template's time, and allow these. It still judges the rest.
     """
     from jinja2.runtime import LoopContext
     from jinja2.utils import Namespace
@@ -67,6 +68,8 @@ def _shorten_lookups(environment: Any) -> None:
         if kind is dict:
             if name not in DICT_ATTRIBUTES:
                 return holder[name] if name in holder else environment.undefined(obj=holder, name=name)
+        elif kind is str and name in STRING_METHODS:
+            return getattr(holder, name)
         elif kind in holders and name[0] != "_":
             value = getattr(holder, name, checked)
             if type(value) in PLAIN_TYPES:

@@ -48,7 +48,7 @@ def _objects(value: Any, name: str, place: str) -> list[dict[str, Any]]:
 def _check(objects: list[dict[str, Any]], name: str, place: str) -> None:
     try:
         as_text(json.dumps(objects, ensure_ascii=False), name, place)
-    except (TypeError, RecursionError) as error:
+    except TypeError as error:
         raise StrettoError(f"{place}: {name!r} must hold plain JSON values ({error}).") from None
 
 

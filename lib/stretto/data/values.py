@@ -22,6 +22,10 @@ def too_large(place: str) -> StrettoError:
     )
 
 
+def too_deep(place: str) -> StrettoError:
+    return StrettoError(f"{place}: a value is nested too deeply. Remove it, or write it as a string.")
+
+
 def normal(name: str) -> str:
     """The form in which names of fields are compared."""
     return name.strip().casefold()
