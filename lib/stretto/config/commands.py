@@ -6,9 +6,9 @@ from stretto.config.checks import one_of
 from stretto.config.execution import (
     ClusterConfig,
     DeviceConfig,
+    KernelConfig,
     ParallelConfig,
     PassConfig,
-    PrecisionConfig,
     TensorParallelConfig,
 )
 from stretto.config.model import LoraConfig, ModelConfig, PretrainedModelConfig
@@ -98,7 +98,7 @@ class GenerateConfig(DeviceConfig, TrainedModelConfig):
         1.0, "sample among the likeliest tokens that together have this probability", above=0, most=1
     )
     seed: int = option(0, "of the sampling", most=LARGEST_SEED)
-    train: PrecisionConfig = field(default_factory=PrecisionConfig)
+    train: KernelConfig = field(default_factory=KernelConfig)
     parallel: TensorParallelConfig = field(default_factory=TensorParallelConfig)
 
     def __post_init__(self) -> None:
