@@ -190,8 +190,10 @@ def test_static_inputs_keep_their_shapes_and_the_result(rows):
     model, weights = build(None, "llama", slices=2)
     ids, shapes = batch(model.config, rows, 40)[0], set()
     labels = ids.masked_fill(torch.arange(40) % 2 == 1, -100)
-    for offsets in ([0, 3, 40 * rows], [0, 1, 3, 7, 23, 25, 40 * rows]):
-        inputs = model.prepare(ids, labels, offsets, model.static_shapes(labels, offsets))
+    few, many = [0, 3, 40 * rows], [0, 1, 3, 7, 23, 25, 40 * rows]
+    static = model.static_shapes(labels, many).with_headroom()
+    for offsets in (few, many):
+        inputs = model.prepare(ids, labels, offsets, static)
         shapes.add(str([x.shape for x in inputs.tensors()] + [inputs.slices[0].bounds]))
         assert all(
             len(targets.ids) < len(s) * 0.7 for targets, s in zip(inputs.targets, inputs.slices, strict=True)

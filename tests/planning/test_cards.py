@@ -34,6 +34,7 @@ from stretto.overlap import Packing
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.kernels import kernels_of
 from stretto.planning.plan import make_plan
+from stretto.runtime.private import default_kernel
 from tests.planning.test_plan import job, planned
 
 
@@ -246,6 +247,14 @@ def test_triton_compilation_and_accumulation_are_planned_and_run_only_where_they
     if "triton" not in card.can:
         with pytest.raises(StrettoError, match=r"capability 8\.0.* set train\.compile=false"):
             planned("train.compile=true", card.hardware)
+
+
+def test_the_plain_kernels_never_make_the_host_wait_for_the_gpu():
+    """Meta tensors have no values to read."""
+    x, columns = torch.ones(4, 64, device="meta"), torch.ones(4, dtype=torch.int64, device="meta")
+    default_kernel(adamw.step_op)(*x, x[0].bfloat16(), x[0, 0], 0.1, 0.9, 0.95, 1e-8, 0.1, 2)
+    default_kernel(softmax.gradient_)(x, columns, default_kernel(softmax.statistics)(x, columns)[0])
+    assert default_kernel(int8.decode_sum)(default_kernel(int8.encode)(x), 64).shape == (64,)
 
 
 def test_without_a_compiler_a_job_goes_without_triton_and_says_so():

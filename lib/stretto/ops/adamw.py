@@ -1,5 +1,7 @@
 """Clipping, AdamW and the low-precision copy of the weights, in one pass over memory."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -51,15 +53,16 @@ def step_op(
     weight_decay: float,
     step: int,
 ) -> None:
-    if not grad_scale.isfinite():
-        return
-    grad = grad.to(master.dtype) * grad_scale
-    exp_avg.lerp_(grad, 1 - beta1)
-    exp_avg_sq.lerp_(grad.square(), 1 - beta2)
-    deviation = (exp_avg_sq / (1 - beta2**step)).sqrt() + eps
-    master.mul_(1 - lr * weight_decay).addcdiv_(exp_avg, deviation, value=-lr / (1 - beta1**step))
+    # Multiplied in and never tested, so that the host does not wait for a GPU that runs this.
+    finite = grad_scale.isfinite()
+    live = finite.to(master.dtype)
+    grad = (grad.to(master.dtype) * grad_scale).masked_fill_(~finite, 0)
+    exp_avg.lerp_(grad, live * (1 - beta1))
+    exp_avg_sq.lerp_(grad.square_(), live * (1 - beta2))
+    deviation = (exp_avg_sq / (1 - beta2**step)).sqrt_().add_(eps).masked_fill_(~finite, math.inf)
+    master.mul_(1 - live * (lr * weight_decay)).addcdiv_(exp_avg, deviation, value=-lr / (1 - beta1**step))
     if weight is not None:
-        weight.copy_(master)
+        torch.where(finite, master.to(weight.dtype), weight, out=weight)
 
 
 step_op.register_fake(lambda *arguments: None)
