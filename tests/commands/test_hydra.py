@@ -171,13 +171,14 @@ def test_evaluation_keeps_a_record_where_it_is_asked_to():
 def test_a_job_has_hydras_log_working_folder_and_environment(tmp_path):
     def work(config):
         logging.getLogger("mine").info("noted")
+        logging.getLogger("httpx2").info("HTTP Request")
         assert Path.cwd() == Path(config.run_dir) == Path(HydraConfig.get().runtime.output_dir)
         assert (Path.cwd(), os.environ["COLOUR"]) == (tmp_path / "a", "red")
         assert config.data.train == f"{tmp_path}/x"
 
     keys = "hydra.job.chdir=true +hydra.job.env_set.COLOUR=red hydra.output_subdir=null"
     assert pretend(f"run_dir=a data.train=${{hydra:runtime.cwd}}/x {keys}", work)
-    assert files() == {"a/train.log"} and "[mine][INFO] - noted" in Path("a/train.log").read_text()
+    assert files() == {"a/train.log"} and Path("a/train.log").read_text().endswith("[mine][INFO] - noted\n")
 
 
 def test_callbacks_are_called():

@@ -90,7 +90,9 @@ def own_logging() -> Iterator[None]:
     """Let Hydra configure the root logger for the duration of a command."""
     root = logging.getLogger()
     level, handlers = root.level, list(root.handlers)
-    logging.getLogger("httpx").setLevel(logging.WARNING)  # it reports each request to the hub as INFO
+    for name in ("httpx", "httpx2"):  # they report each request to the hub as INFO
+        logging.getLogger(name).setLevel(logging.WARNING)
+    root.addFilter(_is_not_compiler_call)
     try:
         yield
     finally:
@@ -98,3 +100,9 @@ def own_logging() -> Iterator[None]:
             handler.close()
         root.setLevel(level)
         root.handlers = handlers
+        root.removeFilter(_is_not_compiler_call)
+
+
+def _is_not_compiler_call(record: logging.LogRecord) -> bool:
+    """DeepSpeed probes for libraries through distutils, which tells the root logger of each command."""
+    return record.levelno > logging.INFO or "distutils" not in record.pathname
