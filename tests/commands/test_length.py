@@ -115,6 +115,12 @@ def test_a_dry_run_counts_steps_and_answers_without_the_data(small, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_dry_run_plans_the_resume_of_its_run_and_a_new_run_beside_another(small, finished):
+    job = [*small, *DERIVED, "dry_run=true", f"run_dir={finished.folder}/run"]
+    assert re.search(r"after step 10\n.*steps +10 of", run(None, "train", *job), re.DOTALL)
+    assert re.search(r"plans a new one.*\(1 epoch\)", run(None, "train", *job, "model.layers=3"), re.DOTALL)
+
+
 def test_a_chosen_row_length_stays_and_evaluation_scores_the_held_out_records(job, tmp_path):
     data = write_sums(tmp_path / "all.jsonl", 60, 3)
     keys = [f"data.train={data}", "data.valid=null", "data.valid_fraction=0.2", "train.steps=2"]

@@ -302,7 +302,7 @@ def test_frozen_weights_are_stored_once_whatever_the_layout(ranks, tmp_path):
 
 def test_frozen_weights_that_a_users_class_changes_are_stored_again(tmp_path):
     engine = make_engine(None, 1, 0, LLAMA, lora=True)
-    engine.model.register_forward_hook(lambda *_: None)  # no longer only Stretto's code
+    engine.model.__class__ = type("Own", (type(engine.model),), {})
     checkpoints, shard = Checkpoints(tmp_path, engine.mesh, keep=1), engine.frozen[0]
     for step, change, stored_at in [(1, 0, 1), (2, 0, 1), (3, 1, 3)]:
         shard.parameter.data += change

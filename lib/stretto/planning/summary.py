@@ -16,6 +16,7 @@ def summary(
 ) -> str:
     """`details` holds further lines by their headings. `length` is None if the data was not read."""
     seq_len = config.data.seq_len
+    assert seq_len is not None
     needs = memory(model, plan, seq_len)
     slices = f"{plan.slices} (a real run measures the best count)" if plan.needs_probe else plan.slices
     lines = {
@@ -29,7 +30,7 @@ def summary(
         "rate": _rate(config),
         "memory": f"about {_size(sum(needs.values()))} of {_size(plan.hardware.memory)} a rank: "
         + ", ".join(f"{name} {_size(size)}" for name, size in needs.items()),
-        "fits": _verdict(config, model, plan),
+        "fits": "yes" if fits(model, plan, seq_len) else _remedy(config, model, plan),
         "run_dir": config.run_dir,
     }
     return "\n".join(
@@ -109,9 +110,7 @@ def _wrapped(items: list[str]) -> str:
     return ",\n".join(lines)
 
 
-def _verdict(config: TrainConfig, model: ModelFacts, plan: Plan) -> str:
-    if fits(model, plan, config.data.seq_len):
-        return "yes"
+def _remedy(config: TrainConfig, model: ModelFacts, plan: Plan) -> str:
     overrides = remedy(config, model, plan)
     if overrides is None:
         return "no: use more ranks, a lower data.seq_len, or lora.rank"

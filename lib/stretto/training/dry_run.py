@@ -1,6 +1,8 @@
 """`dry_run=true`: the summary of a job on a cluster that need not exist."""
 
 import os
+from contextlib import suppress
+from typing import Any
 
 from stretto.config import TrainConfig
 from stretto.errors import StrettoError
@@ -14,17 +16,31 @@ from stretto.runtime.launch import choose_device
 from stretto.runtime.progress import announce
 from stretto.training.checkpoint import read_newest_manifest
 from stretto.training.inputs import Inputs
+from stretto.training.run_folder import DifferentRun
 
 ASSUMED_SEQ_LEN = 2048
 
 
 def dry_run(config: TrainConfig) -> None:
     """It reads no weights and leaves `run_dir` alone. It reads the data only for what depends on it."""
-    hardware, tp = _hardware(config), config.parallel.tp
-    count_replicas(hardware.ranks, tp)  # a wrong tp is named before a model is cut by it
-    saved = read_newest_manifest(config.run_dir)
-    done, stored = (saved.step, saved.info) if saved else (0, None)
-    inputs, details, length = Inputs(config, stored), {}, None
+    hardware = _hardware(config)
+    count_replicas(hardware.ranks, config.parallel.tp)  # a wrong tp is named before a model is cut by it
+    saved, details = read_newest_manifest(config.run_dir), {}
+    if saved and saved.info["config"]["data"]["train"] == config.data.train:
+        with suppress(DifferentRun):
+            announce(
+                _summary(config, hardware, saved.step, saved.info, {"resumes": f"after step {saved.step:,}"})
+            )
+            return
+    if saved:
+        details["note"] = "run_dir holds a run with another model or other data; this plans a new one"
+    announce(_summary(config, hardware, 0, None, details))
+
+
+def _summary(
+    config: TrainConfig, hardware: Hardware, done: int, stored: dict[str, Any] | None, details: dict[str, str]
+) -> str:
+    inputs, length, tp = Inputs(config, stored), None, config.parallel.tp
     steps, _ = asked_length(config, stored)
     if steps is None or inputs.config.data.seq_len is None:
         try:
@@ -41,7 +57,7 @@ def dry_run(config: TrainConfig) -> None:
     plan = make_plan(config, model, hardware)
     # The model refuses here what it would refuse in a real run.
     blueprint.build_on_meta(tp, **model_options(config, model, plan))
-    announce(summary(config, model, plan, details, length))
+    return summary(config, model, plan, details, length)
 
 
 def _hardware(config: TrainConfig) -> Hardware:

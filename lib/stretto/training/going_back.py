@@ -31,6 +31,7 @@ def go_back(config: TrainConfig, checkpoints: Checkpoints, stored: dict[str, Any
     root, mesh, request = checkpoints.root, checkpoints.mesh, request_of(config)
     if request and request["step"].isdecimal():
         checkpoints.retention.pinned = int(request["step"])
+    step: int | None
     if request and request != (stored or {}).get("went_back"):
         step = _requested_step(request["step"], checkpoints)
     else:

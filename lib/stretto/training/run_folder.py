@@ -45,6 +45,10 @@ names_of_a_run = (
 )
 
 
+class DifferentRun(StrettoError):
+    """The folder holds a run that this job cannot resume."""
+
+
 @contextmanager
 def locked(folder: Path, mesh: Mesh) -> Iterator[None]:
     """Be the only live job in `folder`. The system drops the lock when its process dies."""
@@ -144,8 +148,8 @@ def check_same_run(folder: str, saved: dict[str, Any], now: dict[str, Any]) -> N
         )
 
 
-def _different_run(folder: str, change: str) -> StrettoError:
-    return StrettoError(
+def _different_run(folder: str, change: str) -> DifferentRun:
+    return DifferentRun(
         f"{folder} holds a different run: {change}. "
         "To resume it, undo that change. To start a new run, set another run_dir."
     )

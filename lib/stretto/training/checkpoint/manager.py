@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from stretto.comm.mesh import Mesh, gather
 from stretto.errors import StrettoError
-from stretto.nn.builtin import is_builtin
+from stretto.hf import GPT
+from stretto.models.language_model import LanguageModel
 from stretto.training.checkpoint import folders, retention, snapshot, storage
 from stretto.training.checkpoint.boxes import Box, buffer_boxes, part_boxes
 from stretto.training.checkpoint.notes import Notes
@@ -130,7 +131,7 @@ class Checkpoints:
 
     def _frozen_changed(self, engine: Engine) -> bool:
         """Whether they changed since the last call. A user's class may update its frozen weights itself."""
-        if not engine.frozen or is_builtin(engine.model):
+        if not engine.frozen or type(engine.model) in (GPT, LanguageModel):
             return False
         before, self._frozen_checksum = self._frozen_checksum, snapshot.frozen_checksum(engine)
         return any(gather(before != self._frozen_checksum, self.mesh.control))

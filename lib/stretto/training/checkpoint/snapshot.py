@@ -72,7 +72,8 @@ def frozen_checksum(engine: Engine) -> int:
 
 
 def _written_boxes(engine: Engine, trained: bool) -> list[Box]:
-    parts = [part for part in engine.parts() if part.writes and part.shard.parameter.requires_grad == trained]
+    frozen = {shard.name for shard in engine.frozen}
+    parts = [part for part in engine.parts() if part.writes and (part.shard.name not in frozen) == trained]
     return [box for part in parts for box in part_boxes(part)]
 
 
