@@ -116,7 +116,7 @@ def test_each_path_has_an_override_that_turns_it_off_as_typed(variant):
     dependants = {ATTENTION: {GRAPHS}, QUEUE[0]: {CARRIED}, EXCHANGES: {CARRIED}}
     before = planned(overrides)
     for path in before.fast_paths:
-        typed = Composer(TrainConfig).load([*overrides.split(), path.override])
+        typed = Composer(TrainConfig).load(["data.seq_len=128", *overrides.split(), path.override])
         assert typed == without(config, path)
         blueprint = replace(facts.blueprint, args=typed.model.args)
         after = make_plan(typed, replace(facts, blueprint=blueprint), GPUS)

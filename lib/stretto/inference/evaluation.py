@@ -12,6 +12,7 @@ from stretto.data import Batch, DataConfig, Rows, Tokenizer, load_tokenizer, pre
 from stretto.errors import StrettoError
 from stretto.inference.trained import Trained
 from stretto.nn.builtin import is_builtin
+from stretto.planning.kernels import kernels_for_inference
 from stretto.runtime.progress import announce
 from stretto.training.checkpoint import Saved
 from stretto.training.validation import mean_loss, scoring
@@ -19,7 +20,10 @@ from stretto.training.validation import mean_loss, scoring
 
 def evaluate(config: EvaluateConfig) -> float:
     """Report and return the loss on `data.valid`."""
-    with build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh:
+    with (
+        build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh,
+        kernels_for_inference(mesh.device, config.train),
+    ):
         return _evaluate(config, mesh)
 
 
@@ -35,7 +39,8 @@ def _evaluate(config: EvaluateConfig, mesh: Mesh) -> float:
         ids, labels = batch.ids.to(mesh.device), batch.labels.to(mesh.device)
         return model(ids, labels, offsets=batch.offsets, reduction="sum")
 
-    scorer = scoring(model, mesh, config.train.graphs) if is_builtin(model) else nullcontext(of_own_class)
+    graphs = config.train.graphs and config.train.fused_attention
+    scorer = scoring(model, mesh, graphs) if is_builtin(model) else nullcontext(of_own_class)
     with scorer as score:
         loss = mean_loss(score, rows, config.train.micro_batch, mesh)
     perplexity = torch.tensor(loss, dtype=torch.float64).exp()  # math.exp would raise where this gives inf

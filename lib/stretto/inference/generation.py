@@ -4,12 +4,16 @@ from stretto.comm.mesh import Mesh, build_mesh
 from stretto.config import GenerateConfig
 from stretto.errors import StrettoError
 from stretto.inference.trained import Trained
+from stretto.planning.kernels import kernels_for_inference
 from stretto.training.samples import complete
 
 
 def generate(config: GenerateConfig) -> list[str]:
     """Print and return what the model adds to each prompt. Further replicas only repeat the first's work."""
-    with build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh:
+    with (
+        build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh,
+        kernels_for_inference(mesh.device, config.train),
+    ):
         return _generate(config, mesh)
 
 
