@@ -131,14 +131,3 @@ def test_the_compiler_sees_the_casts_in_both_passes():
     compiled = torch.compile(sublayer, backend=aot_autograd(fw_compiler=keep), fullgraph=True)
     torch.testing.assert_close(results(compiled, *problem(19)), results(sublayer, *problem(19)))
     assert [(code.count("aten._scaled_mm"), "aten.amax" in code) for code in graphs] == [(1, True), (2, True)]
-
-
-def test_only_cards_with_fp8_are_accepted(monkeypatch):
-    cards = [("A100", (8, 0)), ("L40", (8, 9)), ("H100", (9, 0))]
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: cards[device.index][0])
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: cards[device.index][1])
-    fp8.require("cuda:1")
-    fp8.require("cuda:2")
-    for device, name in ("cuda:0", "A100"), ("cpu", "cpu"):
-        with pytest.raises(StrettoError, match=f"device is {name}. Use bf16"):
-            fp8.require(device)

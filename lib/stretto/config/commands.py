@@ -6,9 +6,9 @@ from stretto.config.checks import one_of
 from stretto.config.execution import (
     ClusterConfig,
     DeviceConfig,
+    ForwardConfig,
     KernelConfig,
     ParallelConfig,
-    PassConfig,
     TensorParallelConfig,
 )
 from stretto.config.model import LoraConfig, ModelConfig, PretrainedModelConfig
@@ -76,7 +76,7 @@ class ExportConfig(TrainedModelConfig):
 @dataclass
 class EvaluateConfig(DeviceConfig, TrainedModelConfig):
     data: DataConfig = field(default_factory=DataConfig)
-    train: PassConfig = field(default_factory=PassConfig)
+    train: ForwardConfig = field(default_factory=ForwardConfig)
     parallel: TensorParallelConfig = field(default_factory=TensorParallelConfig)
 
     def __post_init__(self) -> None:

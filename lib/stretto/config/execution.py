@@ -22,17 +22,21 @@ class KernelConfig(PrecisionConfig):
 
 
 @dataclass
-class PassConfig(KernelConfig):
+class ForwardConfig(KernelConfig):
     micro_batch: int = option(8, "most rows per forward pass on one replica")
     compile: bool | None = option(None, "compile the sublayers; null does so for training on a GPU")
     graphs: bool = option(True, "replay passes from CUDA graphs, where that is safe")
-    matmul_accumulation: bool = option(True, "a bf16 matmul adds a weight's gradient to its fp32 sum itself")
-    defer_gradients: bool = option(True, "queue weight gradients, to run while exchanges travel")
-    carry_gradients: bool = option(True, "leave some of that queue to the next micro-batch's forward pass")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least(1, "train.", self, "micro_batch")
+
+
+@dataclass
+class PassConfig(ForwardConfig):
+    matmul_accumulation: bool = option(True, "a bf16 matmul adds a weight's gradient to its fp32 sum itself")
+    defer_gradients: bool = option(True, "queue weight gradients, to run while exchanges travel")
+    carry_gradients: bool = option(True, "leave some of that queue to the next micro-batch's forward pass")
 
 
 @dataclass

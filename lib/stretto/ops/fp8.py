@@ -16,18 +16,6 @@ _VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2  # gradients need r
 _ALIGNMENT = 16  # cuBLAS takes no other sizes in fp8
 
 
-def require(device: torch.device | str) -> None:
-    """Raise unless `device` multiplies in fp8."""
-    device = torch.device(device)
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    if not is_nvidia or torch.cuda.get_device_capability(device) < (8, 9):
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        raise StrettoError(
-            f"fp8 needs an NVIDIA card of compute capability 8.9 or later (L4, L40, RTX 4090, H100 and "
-            f"newer), but the device is {name}. Use bf16 instead (train.precision=bf16)."
-        )
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for x [..., in], weight [out, in] and bias [out], of any sizes."""
     if x.numel() == 0 or weight.numel() == 0:

@@ -112,6 +112,7 @@ def _block(shape: GPTConfig, plan: Plan, recompute: str) -> float:
 
 def remedy(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[str, Any] | None:
     """The overrides of the nearest job that fits the same hardware, if there is one."""
+    assert config.data.seq_len
     hardware, most = plan.hardware, config.train.micro_batch
     # Later choices cost less speed, so they vary first. Each list starts with the job's present value.
     choices: dict[str, list[Any]] = {

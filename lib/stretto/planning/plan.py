@@ -238,12 +238,6 @@ def count_replicas(ranks: int, tp: int) -> int:
     return ranks // tp
 
 
-def choose_precision(config: PrecisionConfig, device: str) -> str:
-    if config.precision == "auto":
-        return "bf16" if device == "cuda" else "fp32"
-    return config.precision
-
-
 def precision_on(hardware: Hardware, config: PrecisionConfig) -> str:
     """Older cards get fp32. Their fp16 would need loss scaling, and so train another model."""
     capability, asked = hardware.capability, config.precision
