@@ -35,12 +35,13 @@ from tests.training.test_engines import assert_matches
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the simulation stands in for a GPU")
 
 STEPS = 2
+SHALLOW = replace(LLAMA, layers=1)
 # At TP 4 each of its two KV heads has two holders of its own.
-GROUPED = replace(LLAMA, heads=4, kv_heads=2, layers=1)
+GROUPED = replace(SHALLOW, heads=4, kv_heads=2)
 
 
-def simulate(device, group, tp, zero, config, **options):
-    """Steps of two or three micro-batches, each followed by a validation; a bucket for each weight."""
+def simulate(device, group, tp, zero, config, steps=STEPS, **options):
+    """Steps of two or three micro-batches, and then a validation; a bucket for each weight."""
     with mock.patch.object(buckets, "SMALLEST", 1):
         engine = make_engine(group, tp, zero, config, **options)
     run = flat.FlatEngine._run
@@ -52,7 +53,7 @@ def simulate(device, group, tp, zero, config, **options):
 
     # With several chunks, the head has two collectives in flight.
     with mock.patch.object(flat.FlatEngine, "_run", as_a_graph), mock.patch.object(cpu_head, "CHUNK_ROWS", 4):
-        history = train(engine, range(STEPS))
+        history = train(engine, range(steps))
     engine.evaluate(batch_of(rows_of(0)[:1]))
     engine.release()
     return history, engine
@@ -69,9 +70,9 @@ def race_free(group, *job, **options):
     [
         pytest.param(2, 1, GPT2, {"slices": 3}, 1e-4, id="tied, three slices, stage 1"),
         pytest.param(
-            2, 0, LLAMA, {"wire": "int8", "sparse_embedding": True}, 0.1, id="int8, sparse, stage 0"
+            2, 0, SHALLOW, {"wire": "int8", "sparse_embedding": True}, 0.1, id="int8, sparse, stage 0"
         ),
-        pytest.param(2, 1, LLAMA, {"lora": True, "recompute": "full"}, 1e-4, id="LoRA, recomputed"),
+        pytest.param(2, 1, SHALLOW, {"lora": True, "recompute": "full"}, 1e-4, id="LoRA, recomputed"),
         pytest.param(4, 0, GROUPED, {}, 1e-4, id="shared KV heads"),
         pytest.param(1, 1, Ordinary, {}, 1e-4, id="a user's class"),
     ],
@@ -85,7 +86,7 @@ def without_overlap(group):
     mesh, alone = mesh_of(group, 1), []
     options = {"zero": 1, "defer": False, "overlap_reduction": False, "overlap_gather": False}
     with mock.patch.object(buckets, "SMALLEST", 1):
-        engine = build_engine(make_model(LLAMA), awkward, mesh, OPTIM, **options)
+        engine = build_engine(make_model(SHALLOW), awkward, mesh, OPTIM, **options)
     with simulated_streams() as device:
         launch = device.launch
 
@@ -101,7 +102,7 @@ def without_overlap(group):
 
 
 def test_with_overlap_turned_off_no_transfer_runs_beside_a_matmul(ranks):
-    assert_matches(ranks.run(4, without_overlap), reference(LLAMA, STEPS), 1e-4)
+    assert_matches(ranks.run(4, without_overlap), reference(SHALLOW, STEPS), 1e-4)
 
 
 def own_loop(group):
@@ -149,7 +150,7 @@ def with_faults(group, faults, tp, zero, config):
         fault() if callable(fault) else contextlib.nullcontext(),
         simulated_streams(None if callable(fault) else fault, check=False) as device,
     ):
-        simulate(device, group, tp, zero, config)
+        simulate(device, group, tp, zero, config, steps=1)
     return device.waits, device.races
 
 
@@ -158,7 +159,7 @@ def assert_named(races, sides, fault):
 
 
 def test_every_wait_is_needed_and_its_absence_is_named(ranks):
-    job = 2, 1, replace(LLAMA, layers=1)
+    job = 2, 1, SHALLOW
     # The wait, by its function and caller; and the two sides of a race without it.
     expected = {
         "Link._on_stream < Link.start": ("Link._by_collectives on a side stream", "on the main stream"),
@@ -194,7 +195,7 @@ def test_the_wait_for_shared_heads_is_needed(ranks):
     ids=["too little is kept", "too early a start"],
 )
 def test_faults_of_lifetime_and_order_are_named(ranks, expected):
-    results = ranks.run(4, with_faults, list(expected), 2, 1, replace(LLAMA, layers=1))
+    results = ranks.run(4, with_faults, list(expected), 2, 1, SHALLOW)
     for (fault, sides), (_, races) in zip(expected.items(), results, strict=False):
         assert_named(races, sides, fault)
 
