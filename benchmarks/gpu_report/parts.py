@@ -36,8 +36,7 @@ def check(cards: int, overrides: list[str], log: Path) -> Part:
 
 
 def _tests(cards: int, title: str, seconds: int, selection: str, needs: tuple[str, ...] = ()) -> Command:
-    """A failure costs a new start of the ranks, so a few of them end the command."""
-    arguments = _python(f"-m pytest -v -p no:cacheprovider --tb=short --maxfail=5 --durations=5 {selection}")
+    arguments = _python(f"-m pytest -v -p no:cacheprovider --tb=short --durations=5 {selection}")
     device = {"STRETTO_TEST_DEVICE": "cuda" if cards else "cpu"}
     return Command(
         title, arguments, seconds, needs, environment=device, lines=r"^(FAILED|ERROR)|^=+ .* in \d"
@@ -45,10 +44,10 @@ def _tests(cards: int, title: str, seconds: int, selection: str, needs: tuple[st
 
 
 def nccl(cards: int, overrides: list[str], log: Path) -> Part:
-    """Four ranks, which share a card if they must."""
+    """Four ranks, which share a card if they must. Each failure costs a new start of them."""
     engines, graphs = "tests/training/test_engines.py::", "tests/training/test_graphs.py::"
     streams = (
-        "tests/comm/test_links.py tests/nn/test_exactness.py::test_both_splits_match_the_dense_model "
+        "--maxfail=4 tests/comm/test_links.py tests/nn/test_exactness.py::test_both_splits_match_the_dense_model "
         f"{engines}test_two_sets_of_ranks_share_two_kv_heads {engines}test_replicas_do_not_drift "
         f"{graphs}test_uncompiled_steps_are_replayed_too -k 'not (sockets or gptj or neox or cheap)'"
     )
@@ -67,7 +66,8 @@ def kernels(cards: int, overrides: list[str], log: Path) -> Part:
     ops = " ".join(
         f"tests/ops/test_{name}.py" for name in ("triton", "attention", "fp8", "adamw", "int8", "norm")
     )
-    graphs = "tests/training/test_graphs.py::"
+    head, graphs = "tests/ops/test_cross_entropy.py::", "tests/training/test_graphs.py::"
+    ops += f" {head}test_bf16_weight_gradients_add_up_in_fp32 {head}test_autocast_multiplies_in_its_type"
     steps = (
         f"{graphs}test_an_engine_replays_training_and_validation_of_one_shape_apart "
         f"{graphs}test_evaluation_is_replayed_even_for_a_model_with_dropout "
