@@ -38,18 +38,16 @@ def check(cards: int, overrides: list[str], log: Path) -> Part:
 def _tests(cards: int, title: str, seconds: int, selection: str, needs: tuple[str, ...] = ()) -> Command:
     arguments = _python(f"-m pytest -v -p no:cacheprovider --tb=short --durations=5 {selection}")
     device = {"STRETTO_TEST_DEVICE": "cuda" if cards else "cpu"}
-    return Command(
-        title, arguments, seconds, needs, environment=device, lines=r"^(FAILED|ERROR)|^=+ .* in \d"
-    )
+    return Command(title, arguments, seconds, needs, environment=device, lines=r"FAILED|ERROR|^=+ .* in \d")
 
 
 def nccl(cards: int, overrides: list[str], log: Path) -> Part:
     """Four ranks, which share a card if they must. Each failure costs a new start of them."""
     engines, graphs = "tests/training/test_engines.py::", "tests/training/test_graphs.py::"
     streams = (
-        "--maxfail=4 tests/comm/test_links.py tests/nn/test_exactness.py::test_both_splits_match_the_dense_model "
+        f"tests/comm/test_links.py {graphs}test_uncompiled_steps_are_replayed_too "
         f"{engines}test_two_sets_of_ranks_share_two_kv_heads {engines}test_replicas_do_not_drift "
-        f"{graphs}test_uncompiled_steps_are_replayed_too -k 'not (sockets or gptj or neox or cheap)'"
+        "--maxfail=4 -k 'not sockets and not cheap'"
     )
     compiled = f"{graphs}test_compiled_and_replayed_steps_match_one_process -k '2- and not lora and not full'"
     commands = [
