@@ -1,6 +1,7 @@
 """`stretto.check`: every check that this machine and this job allow."""
 
 import contextlib
+from dataclasses import replace
 from datetime import timedelta
 
 from stretto.checking import checks, machine
@@ -10,13 +11,13 @@ from stretto.checking.job import Job
 from stretto.checking.report import report
 from stretto.comm.mesh import Mesh, gather
 from stretto.config import TrainConfig
+from stretto.hf import Pretrained
 from stretto.planning.blueprint import Blueprint, position_limit, tokenizer_of
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.plan import overridden
 from stretto.runtime.progress import announce
-
-ASSUMED_SEQ_LEN = 2048  # where training would choose it from the data
+from stretto.training.dry_run import ASSUMED_SEQ_LEN
 
 
 def survey(config: TrainConfig) -> list[Row]:
@@ -46,5 +47,13 @@ def describe(config: TrainConfig) -> tuple[TrainConfig, ModelFacts]:
     """The job's model and row length, without reading weights or data."""
     length = config.data.seq_len or min(ASSUMED_SEQ_LEN, position_limit(config.model))
     config = overridden(config, {"data.seq_len": length})
-    blueprint = Blueprint.of(config, tokenizer_of(config))
-    return config, ModelFacts.of(blueprint, config.parallel.tp)
+    return config, ModelFacts.of(_blueprint(config), config.parallel.tp)
+
+
+def _blueprint(config: TrainConfig) -> Blueprint:
+    if not config.model.pretrained:
+        return Blueprint.of(config, tokenizer_of(config))
+    # Training would also read the tokenizer, and some weights to choose rows for LoRA.
+    base, lora = Pretrained(config.model.pretrained), config.lora
+    shape = replace(base.config, **config.model.given())
+    return Blueprint(shape, lora=(lora.rank, lora.alpha or 2.0 * lora.rank) if lora.rank else None)
