@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from stretto.checking import checks, hazards
+from stretto.checking.checker import Checker
+from stretto.checking.isolation import Failed, Failure
 from stretto.checking.tolerance import FLOORS, compare, compare_functions, worst
 from stretto.comm import links
 from stretto.comm.mesh import Mesh
@@ -21,7 +23,7 @@ from stretto.planning.hardware import Hardware
 from stretto.runtime.capture import Recorder
 from stretto.training import graphs
 from stretto.training.engines import base, flat, reducer
-from tests.checking.tools import CPU, altering, attention_gradient_off, checked, failures, job_of
+from tests.checking.tools import BY_NAME, CPU, altering, attention_gradient_off, checked, failures, job_of
 from tests.ranks import DEVICE, WORLD
 from tests.streams import simulated_streams
 from tests.training.test_graphs import on_tape
@@ -246,3 +248,26 @@ def test_the_delays_bring_out_a_missing_wait_for_the_side_stream(ranks):
 )
 def test_a_missing_wait_in_a_whole_step(ranks, fault, name):
     assert on_four_ranks(ranks, [], fault, ladder=[name])[name].failed
+
+
+@pytest.mark.parametrize(
+    "options",
+    [[], ["parallel.zero=3"], ["parallel.offload=true"], ["train.precision=fp8", "parallel.wire=int8"]],
+    ids=str,
+)
+def test_the_advice_for_any_one_path_is_a_valid_job_without_it(options):
+    hardware = Hardware.described(4, 80)
+    job = job_of("parallel.tp=2", "train.global_batch=8", *options, hardware=hardware)
+    for check in BY_NAME.values():
+        workers = mock.Mock(
+            control=None, timeout=600, **{"ask.side_effect": Failed(Failure("crashed", ""), "")}
+        )
+        checker = Checker(job, workers)
+        if check in checks.LADDER:
+            checker.climb(checks.LADDER[checks.LADDER.index(check) :])
+        else:
+            checker.run([check])
+        if (row := checker.rows[0]).override:
+            assert check.switch(job.having([row.override]).plan).off_because, row
+        elif row.failed:
+            assert row.name in ("matmul", "norm", "fused head", "collectives", "bus rates", "engine: stage 0")

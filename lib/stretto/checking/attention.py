@@ -40,7 +40,7 @@ def continuing(bench: Bench) -> Iterator[Difference]:
 
 def windowed(bench: Bench) -> Iterator[Difference]:
     length = bench.length
-    window = min(bench.job.shape.window or length, length // 4)
+    window = min(max(bench.job.shape.window or length, 2), length // 4)
     yield from _Case.of(bench, Packing.of(1, length)).compare(window)
     yield from _Case.of(bench, _ragged(1, length), start=length // 2 + 1).compare(window)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stretto.checking.hazards import poisoned_memory
-from stretto.checking.job import Job
+from stretto.checking.job import SHORTEST, Job
 from stretto.checking.tolerance import Difference
 from stretto.comm.mesh import Mesh
 from stretto.planning.kernels import kernels_of
@@ -35,7 +35,7 @@ class Bench:
     def length(self) -> int:
         """The tokens in a row of a kernel's input."""
         assert self.job.config.data.seq_len
-        return min(max(self.job.config.data.seq_len, 32), self.job.budget.tokens)
+        return min(max(self.job.config.data.seq_len, SHORTEST), self.job.budget.tokens)
 
     def random(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         """Normal values, whose rows differ in size and are not centred."""

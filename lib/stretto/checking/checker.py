@@ -80,8 +80,12 @@ class Checker:
         try:
             findings = self.workers.ask(order, check.patience * TIME_SHARE * self.workers.timeout)
         except Failed as failed:
-            return Row(check.name, "FAILED", str(failed), override=check.override(job))
+            return Row(check.name, "FAILED", str(failed), override=self._override(check, job))
         return self._judge(check, job, findings)
+
+    def _override(self, check: Check, job: Job) -> str:
+        """It has to suit the user's whole job, where `job` may have later paths turned off."""
+        return check.override(self.remaining_job()) or check.override(job)
 
     def _failed(self, *names: str) -> list[str]:
         return [row.name for row in self.rows if row.failed and row.name in names]
@@ -99,7 +103,7 @@ class Checker:
         difference = worst(*by_rank.values())
         if wrong := [rank for rank, each in by_rank.items() if each.ratio > 1]:
             detail = f"differs{name_ranks(wrong, len(findings))}: {difference.what}"
-            return Row(check.name, "FAILED", detail, difference, check.override(job), notes)
+            return Row(check.name, "FAILED", detail, difference, self._override(check, job), notes)
         return Row(check.name, "ok", difference.what, difference, notes=notes)
 
 

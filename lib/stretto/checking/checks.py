@@ -72,12 +72,17 @@ def _int8_wire(plan: Plan) -> Switch:
 
 def _stage_1(plan: Plan) -> Switch:
     reason = "one replica" if plan.replicas == 1 else "parallel.zero=0"
-    return _unless(plan.replicas > 1 and plan.zero, reason, "parallel.zero=0")
+    return _unless(plan.replicas > 1 and plan.zero, reason, _to_stage(0, plan))
 
 
 def _deepspeed(plan: Plan) -> Switch:
-    override = f"parallel.zero={min(plan.zero, 1)}" + " parallel.offload=false" * plan.offload
+    override = _to_stage(min(plan.zero, 1), plan)
     return _unless(plan.deepspeed, "only with parallel.zero=2 or 3, or offload", override)
+
+
+def _to_stage(zero: int, plan: Plan) -> str:
+    """Of Stretto's own engine."""
+    return f"parallel.zero={zero}" + (" parallel.offload=false" if plan.offload else "")
 
 
 _fused = attrgetter("fused_attention")

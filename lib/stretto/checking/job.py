@@ -17,7 +17,7 @@ from stretto.planning.plan import Plan, make_plan, overridden
 
 BLOCKS = 2
 VOCABULARY = 2048  # of the sample. The head has a check of its own, at the job's vocabulary.
-SHORTEST = 64  # tokens, below which the sample's rows are not cut
+SHORTEST = 32  # tokens in a row; with fewer, a gradient may be all rounding
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ class Sample:
             **no_dropout,
         )
         assert config.data.seq_len
-        sample = cls(Blueprint(shape, lora=blueprint.lora), plan.micro_batch, config.data.seq_len)
+        length = max(config.data.seq_len, SHORTEST)
+        shape = replace(shape, max_positions=max(shape.max_positions, length))
+        sample = cls(Blueprint(shape, lora=blueprint.lora), plan.micro_batch, length)
         while (smaller := sample._cut_down(plan, budget)) != sample:
             sample = smaller
         return sample
@@ -78,7 +80,7 @@ class Sample:
             return self._with(replace(shape, layers=1))
         if state < 0.8 * budget.memory and self.rows > 1:
             return replace(self, rows=self.rows // 2)
-        if state < 0.8 * budget.memory and self.length > SHORTEST:
+        if state < 0.8 * budget.memory and self.length >= 2 * SHORTEST:
             return replace(self, length=self.length // 2)
         return self._with(_narrower(shape))
 
