@@ -111,7 +111,8 @@ class LanguageModel(nn.Module):
     def _tie(self, *_: Any) -> None:
         """Moves to or from the meta device, and loads that assign, make one new parameter per module."""
         if self.config.tied:
-            self.head.weight = self.embedding.weight
+            for key in self.embedding.placements:  # the weight, and LoRA's update of some rows
+                setattr(self.head, key, getattr(self.embedding, key))
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)

@@ -33,6 +33,28 @@ class Matrix(NamedTuple):
     size: int  # values over all ranks
 
 
+class Factors(NamedTuple):
+    """LoRA's update `alpha / rank * b @ a` of a layer's weight, or of one of the matrices fused in it."""
+
+    rank: int
+    alpha: float
+    part: int | None
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @property
+    def a(self) -> str:
+        """The name of the parameter `[rank, in]`."""
+        return "lora_a" if self.part is None else f"lora_a_{self.part}"
+
+    @property
+    def b(self) -> str:
+        """The name of the parameter `[out, rank]`."""
+        return "lora_b" if self.part is None else f"lora_b_{self.part}"
+
+
 class ParallelLinear(ShardedModule):
     """What the column- and row-parallel layers have in common: the local matmul."""
 
@@ -45,26 +67,31 @@ class ParallelLinear(ShardedModule):
         super().__init__(group)
         self.in_features, self.out_features = in_features, out_features
         self.fp8 = False
-        self.lora_scale = 0.0
+        self.part_rows = [range(out_features)]  # the output features of each fused matrix, over all ranks
+        self.lora: tuple[Factors, ...] = ()
+        self.lora_dropout: nn.Dropout | None = None
         self.register_parameter("bias", None)
 
-    def add_lora(self, rank: int, alpha: float) -> None:
-        """Add `alpha / rank * b @ a` to the weight. One factor is sharded as the weight is."""
-        self.lora_scale = alpha / rank
+    def add_lora(self, rank: int, alpha: float, part: int | None = None, dropout: float = 0.0) -> None:
+        """Add `alpha / rank * b @ a` to the weight, or a part. One factor is sharded as the weight is."""
+        factors = Factors(rank, alpha, part)
+        self.lora += (factors,)
         self._place_lora(
-            rank, (3 * self.in_features) ** -0.5, device=self.weight.device, dtype=self.weight.dtype
+            factors, (3 * self.in_features) ** -0.5, device=self.weight.device, dtype=self.weight.dtype
         )
+        if dropout:
+            self.lora_dropout = nn.Dropout(dropout).train(self.training)
 
     def trained_matrices(self) -> list[Matrix]:
         """Those whose gradient is one matmul. In fp8 the weight's is part of that kernel instead."""
-        names = [*([] if self.fp8 else ["weight"]), *(["lora_a", "lora_b"] if self.lora_scale else [])]
+        names = [*([] if self.fp8 else ["weight"]), *(name for f in self.lora for name in (f.a, f.b))]
         return [
             Matrix(name, self._parts(name), math.prod(self.placements[name].shape))
             for name in names
             if getattr(self, name).requires_grad
         ]
 
-    def _place_lora(self, rank: int, std: float, **factory: Any) -> None:
+    def _place_lora(self, factors: Factors, std: float, **factory: Any) -> None:
         raise NotImplementedError
 
     def _parts(self, name: str) -> list[Tensor]:
@@ -82,9 +109,16 @@ class ParallelLinear(ShardedModule):
 
     def _affine(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y = fp8.linear(x, self._local("weight"), bias) if self.fp8 else self._matmul(x, "weight", bias)
-        if not self.lora_scale:
+        if not self.lora:
             return y
-        return y + self._matmul(self._matmul(x, "lora_a") * self.lora_scale, "lora_b")
+        x = x if self.lora_dropout is None else self.lora_dropout(x)
+        return self._updated(
+            y, {f.part: self._matmul(self._matmul(x, f.a) * f.scale, f.b) for f in self.lora}
+        )
+
+    def _updated(self, y: Tensor, updates: dict[int | None, Tensor]) -> Tensor:
+        """`y` plus LoRA's results, which are given by part."""
+        return y + updates[None]
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, tp={self.group.size}"
@@ -120,6 +154,9 @@ class ColumnParallelLinear(ParallelLinear):
             raise StrettoError(f"parts={parts} must divide out_features={out_features}.")
         self.gather_output, self.unit = gather_output, unit
         self.spans = self._deal(unit, parts)
+        self.part_rows = [
+            range(first.start, last.stop) for first, last in zip(self.spans[0], self.spans[-1], strict=True)
+        ]
         self._place_rows("weight", (in_features,), std, **factory)
         if bias:
             self._place_rows("bias", (), 0.0, **factory)
@@ -139,16 +176,33 @@ class ColumnParallelLinear(ParallelLinear):
             **factory,
         )
 
-    def _place_lora(self, rank: int, std: float, **factory: Any) -> None:
-        self.place("lora_a", self.replicated("lora_a", (rank, self.in_features), std), **factory)
-        self._place_rows("lora_b", (rank,), 0.0, **factory)
+    def _place_lora(self, factors: Factors, std: float, **factory: Any) -> None:
+        self.place(factors.a, self.replicated(factors.a, (factors.rank, self.in_features), std), **factory)
+        if factors.part is None:
+            self._place_rows(factors.b, (factors.rank,), 0.0, **factory)
+            return
+        rows, span = self.part_rows[factors.part], self.spans[self.group.rank][factors.part]
+        # The rows are held by the same ranks as the weight's are. Only keys and values can be shared.
+        like = self.placements[
+            "shared_weight" if factors.part and "shared_weight" in self.placements else "weight"
+        ]
+        own = range(span.start - rows.start, span.stop - rows.start)
+        self.place(
+            factors.b,
+            replace(like, name=factors.b, shape=(len(rows), factors.rank), spans=(own,), std=0.0),
+            **factory,
+        )
+
+    def _updated(self, y: Tensor, updates: dict[int | None, Tensor]) -> Tensor:
+        if None in updates:
+            return y + updates[None]
+        parts = y.split([len(span) for span in self.spans[self.group.rank]], -1)
+        return torch.cat([part + updates[i] if i in updates else part for i, part in enumerate(parts)], -1)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.gather_output and in_step(self):
             return self._affine(x, self._local("bias"))
-        with summed_gradients(
-            [self] if self.lora_scale or "shared_weight" in self.placements else [], self.group
-        ):
+        with summed_gradients([self] if self.lora or "shared_weight" in self.placements else [], self.group):
             y = self._affine(self.group.move(x, SHARE), self._local("bias"))
         return self._gather(y) if self.gather_output else y
 
@@ -190,10 +244,12 @@ class RowParallelLinear(ParallelLinear):
         if bias:
             self.place("bias", self.replicated("bias", (out_features,)), **factory)
 
-    def _place_lora(self, rank: int, std: float, **factory: Any) -> None:
-        columns = replace(self.placements["weight"], name="lora_a", shape=(rank, self.in_features), std=std)
-        self.place("lora_a", columns, **factory)
-        self.place("lora_b", self.replicated("lora_b", (self.out_features, rank)), **factory)
+    def _place_lora(self, factors: Factors, std: float, **factory: Any) -> None:
+        a, b, rank = factors.a, factors.b, factors.rank
+        self.place(
+            a, replace(self.placements["weight"], name=a, shape=(rank, self.in_features), std=std), **factory
+        )
+        self.place(b, self.replicated(b, (self.out_features, rank)), **factory)
 
     def forward(self, x: Tensor) -> Any:
         if in_step(self):

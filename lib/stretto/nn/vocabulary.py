@@ -1,5 +1,6 @@
 """The two ends of a language model, split over the vocabulary."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from stretto.errors import StrettoError
 from stretto.nn.builtin import builtin
 from stretto.nn.linear import ColumnParallelLinear
 from stretto.nn.sharding import Placement, ShardedModule
+from stretto.nn.token_rows import TokenRows
 from stretto.ops.cross_entropy import GradientSum, linear_cross_entropy
 from stretto.ops.embedding import embedding
 from stretto.ops.moves import SHARE, SUM
@@ -48,6 +50,8 @@ class VocabParallelEmbedding(ShardedModule):
     """
 
     weight: Tensor
+    lora_rows: Tensor
+    token_rows: TokenRows | None = None
 
     def __init__(
         self,
@@ -77,7 +81,15 @@ class VocabParallelEmbedding(ShardedModule):
         check_ids(ids, self.num_embeddings, "token id")
         return self.group.move(self._term(ids), SUM)
 
+    def train_tokens(self, tokens: Sequence[int]) -> None:
+        """Add a trainable update to the rows of these ids."""
+        self.token_rows = TokenRows.placed_in(self, tokens)
+
     def _term(self, ids: Tensor) -> Tensor:
+        x = self._look_up(ids)
+        return x if self.token_rows is None else x + self.token_rows.look_up(ids, self.lora_rows)
+
+    def _look_up(self, ids: Tensor) -> Tensor:
         if self.group.size == 1:
             return embedding(ids, self.weight, self.sparse)
         if not self.span:
@@ -97,6 +109,9 @@ class VocabParallelHead(ColumnParallelLinear):
     It is split as `VocabParallelEmbedding` is, so `head.weight = embedding.weight` ties the two.
     """
 
+    lora_rows: Tensor
+    token_rows: TokenRows | None = None
+
     def __init__(
         self,
         hidden_size: int,
@@ -108,6 +123,10 @@ class VocabParallelHead(ColumnParallelLinear):
     ) -> None:
         unit = _unit(vocab_size, Group(group))
         super().__init__(hidden_size, vocab_size, bias, group=group, gather_output=True, unit=unit, **options)
+
+    def train_tokens(self, tokens: Sequence[int]) -> None:
+        """Add a trainable update to the rows of these ids."""
+        self.token_rows = TokenRows.placed_in(self, tokens)
 
     def forward(
         self,
@@ -129,11 +148,16 @@ class VocabParallelHead(ColumnParallelLinear):
                     raise StrettoError(f"targets must be {list(x.shape[:-1])}, not {list(targets.shape)}.")
                 check_ids(targets, self.out_features, "target", IGNORED)
         if targets is None:
-            return self._gather(self._affine(x, self.bias))
+            logits = self._affine(x, self.bias)
+            if self.token_rows:
+                self.token_rows.logits(x, self.lora_rows).add_to_(logits)
+            return self._gather(logits)
         first, group = (
             self.spans[self.group.rank][0].start,
             self.group.process_group if self.group.size > 1 else None,
         )
+        x = x.flatten(0, -2)
+        extra = self.token_rows.logits(x, self.lora_rows) if self.token_rows else None
         return linear_cross_entropy(
-            x.flatten(0, -2), self.weight, self.bias, targets.flatten().long(), first, group, into
+            x, self.weight, self.bias, targets.flatten().long(), first, group, into, extra
         )

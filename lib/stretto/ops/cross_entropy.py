@@ -41,6 +41,23 @@ class GradientSum(NamedTuple):
     scale: Tensor
 
 
+class ExtraLogits(NamedTuple):
+    """`values [..., columns]` to add to a few local logits, which lie in runs: [start, stop, start, ...]."""
+
+    values: Tensor
+    bounds: Sequence[int]
+
+    def pairs(self, logits: Tensor, rows: slice = slice(None)) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each run's view of `logits`, with its view of these `rows` of the values."""
+        runs = list(zip(self.bounds[::2], self.bounds[1::2], strict=True)) or [(0, 0)]
+        values = self.values[rows].split([stop - start for start, stop in runs], -1)
+        return ((logits[..., start:stop], own) for (start, stop), own in zip(runs, values, strict=True))
+
+    def add_to_(self, logits: Tensor, rows: slice = slice(None)) -> None:
+        for columns, values in self.pairs(logits, rows):
+            columns.add_(values)
+
+
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -49,6 +66,7 @@ def linear_cross_entropy(
     first: int,
     group: ProcessGroup | None,
     into: GradientSum | None = None,
+    extra: ExtraLogits | None = None,
 ) -> Tensor:
     """The summed cross-entropy of `x @ weight.T + bias`: a scalar in at least fp32, equal on all ranks.
 
@@ -56,6 +74,7 @@ def linear_cross_entropy(
     weight   [v, hidden], the local vocabulary, from id `first`; `v` may differ between ranks, or be 0
     bias     [v]
     targets  [n], ids in the whole vocabulary. Negative ones are ignored; too large ones cost infinity.
+    extra    added to some logits. So a few rows of a frozen weight train without a gradient for all of it.
     """
     if x.dim() != 2 or x.shape[1:] != weight.shape[1:] or targets.shape != x.shape[:1]:
         raise StrettoError(
@@ -64,6 +83,8 @@ def linear_cross_entropy(
         )
     needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias)]
     name = group.group_name if group is not None and group.size() > 1 else None
+    if extra is not None:
+        return _WithExtra.apply(x.to(weight.dtype), weight, bias, *extra, targets, first, name, needs)
     if into is not None and needs[1]:
         return _Summing.apply(x, weight, bias, targets, first, name, [needs[0], False, needs[2]], into)
     return _fused(x, weight, bias, targets, first, name, needs)[0]
@@ -114,6 +135,8 @@ def _by_chunks(
     group: str | None,
     needs: Sequence[bool],
     into: GradientSum | None,
+    extra: ExtraLogits | None = None,
+    grad_extra: ExtraLogits | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     local_vocab = len(weight)
     columns = _columns(targets, first, local_vocab)
@@ -121,11 +144,13 @@ def _by_chunks(
     loss, grad_x, grad_weight, grad_bias = _empty_results(x, weight, bias, targets, first, group, needs)
     for total in (loss, grad_bias) if len(x) else (loss, grad_bias, grad_weight):
         total.zero_()
-    for rows, logits, (log_sums, picked) in _chunks(x, weight, bias, local_vocab, columns, group):
+    for rows, logits, (log_sums, picked) in _chunks(x, weight, bias, local_vocab, columns, group, extra):
         counted = targets[rows] >= 0
         loss += (log_sums - picked).where(counted, 0).sum()
-        if into or any(needs):  # an infinite sum leaves a row no gradient
+        if into or grad_extra or any(needs):  # an infinite sum leaves a row no gradient
             softmax.gradient_(logits, columns[rows], log_sums.where(counted, math.inf))
+        for own, grad in grad_extra.pairs(logits, rows) if grad_extra else ():
+            grad.copy_(own)
         if needs[0]:
             matmul(logits, weight.T, out=grad_x[rows])
         if needs[1]:
@@ -185,7 +210,13 @@ def chunk_rows(cuda: bool, vocab_size: int | None) -> int:
 
 
 def _chunks(
-    x: Tensor, weight: Tensor, bias: Tensor | None, local_vocab: int, columns: Tensor, group: str | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    local_vocab: int,
+    columns: Tensor,
+    group: str | None,
+    extra: ExtraLogits | None,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each chunk's rows, its logits (in a buffer that is reused) and its statistics over all ranks."""
     size = chunk_rows(x.is_cuda, None if group else len(weight))
@@ -196,6 +227,8 @@ def _chunks(
     for index, start in enumerate(starts):
         rows = slice(start, start + size)
         logits = matmul(x[rows], weight, bias, out=buffers[index % len(buffers)][: len(x) - start])
+        if extra:
+            extra.add_to_(logits, rows)
         logits[:, local_vocab:].fill_(-math.inf)
         found = softmax.statistics(logits, columns[rows])
         if group:
@@ -269,6 +302,30 @@ class _Summing(torch.autograd.Function):
         (grad_x, grad_bias), (for_x, _, for_bias, *rest) = ctx.saved_tensors, ctx.needs_input_grad
         dx = _scaled(grad_x, grad, grad_x.dtype) if for_x else None
         return dx, None, _scaled(grad_bias, grad, grad_x.dtype) if for_bias else None, *[None] * len(rest)
+
+
+class _WithExtra(torch.autograd.Function):
+    """The loss with `ExtraLogits`. It has a first derivative only."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, values: Tensor, bounds: Any, *arguments: Any
+    ) -> Tensor:
+        extra, grad_extra = ExtraLogits(values, bounds), ExtraLogits(torch.empty_like(values), bounds)
+        with torch.autocast(x.device.type, enabled=False):
+            loss, *gradients = _by_chunks(
+                x, weight, bias, *arguments, None, extra, grad_extra if ctx.needs_input_grad[3] else None
+            )
+        ctx.save_for_backward(*gradients, grad_extra.values)
+        ctx.dtypes = x.dtype, x.dtype, x.dtype, values.dtype
+        return loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad[:4], strict=True)
+        found = [_times(saved, grad, dtype) if needed else None for saved, dtype, needed in wanted]
+        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 
 _fused.register_autograd(_backward, setup_context=_save)
