@@ -111,6 +111,18 @@ def test_lora(follow, base, tmp_path):
         assert after == pytest.approx(loss_in_transformers(model, base), 1e-4)
 
 
+def test_base_to_chat(follow, base, tmp_path):
+    (tmp_path / "chat.jinja").write_text(TEMPLATE.replace("<|endoftext|>", "<|end|>"))
+    follow(
+        "base_to_chat",
+        f"model.pretrained={base}",
+        f"data.chat_template={tmp_path}/chat.jinja",
+        "train.steps=1",
+    )
+    settings = json.loads((tmp_path / "my-adapter/adapter_config.json").read_text())
+    assert settings["trainable_token_indices"] == {"model.embed_tokens": [257], "lm_head": [257]}
+
+
 def test_a_changed_base_stops_a_resume_and_an_adapter_but_not_a_merge(base, tmp_path):
     folder, run_dir = shutil.copytree(base, tmp_path / "base"), f"run_dir={tmp_path}/run"
     job = [f"model.pretrained={folder}", "lora.rank=2", "optim.lr=0", "train.global_batch=1", run_dir, *QUIET]

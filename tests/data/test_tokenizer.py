@@ -1,4 +1,8 @@
+import json
+from pathlib import Path
+
 import pytest
+import sentencepiece
 from transformers import AutoTokenizer
 
 from stretto.data import load_tokenizer
@@ -81,3 +85,72 @@ def test_code_in_a_tokenizer_folder_is_not_run(tmp_path):
     with pytest.raises(StrettoError, match="cannot be used"):
         load_tokenizer(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+CHATML = "{% for m in messages %}<|a|>{{ m.role }}\n{{ m.content }}<|z|>\n{% endfor %}"
+
+
+@pytest.mark.parametrize("source", ["file", "json", "tokenizer"])
+def test_a_template_brings_the_markers_that_the_tokenizer_lacks(tmp_path, source):
+    (tmp_path / "file").write_text(CHATML, "utf-8-sig")
+    small_tokenizer(CHATML, ["<|unused|>", "<|a|>", "<|z|>"]).save(tmp_path / "tokenizer")
+    (tmp_path / "t.json").write_text(json.dumps({"chat_template": CHATML}))
+    tokenizer = load_tokenizer(None, tmp_path / source.replace("json", "t.json"), ["zork", "<|z|>", "zork"])
+    tokenizer.save(tmp_path / "saved")
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "saved")
+    ids = theirs.apply_chat_template([{"role": "user", "content": "a zork"}])["input_ids"]
+    assert ids == tokenizer.encode_prompt("a zork", chat=True) == [259, *b"user\na ", 257, 258, 10]
+    assert (tokenizer.vocab_size, tokenizer.stop_ids) == (260, (END, 258))
+    assert theirs.decode(ids, skip_special_tokens=True) == "user\na zork\n"
+
+
+def test_unusable_templates_and_tokens_are_refused(tmp_path):
+    BYTES.save(tmp_path / "plain")
+    (tmp_path / "prose").write_text("Not a template.")
+    (tmp_path / "broken").write_text("{% for m in messages %}")
+    for name, message in [
+        ("plain", "has no chat template"),
+        ("prose", "does not write a conversation"),
+        ("broken", "fails on a plain conversation"),
+        ("missing/t.jinja", "neither a readable"),
+    ]:
+        with pytest.raises(StrettoError, match=message):
+            load_tokenizer(None, tmp_path / name)
+    for tokens, message in [([7], "Quote each one"), ([""], "not a token"), (["naïve"], "Remove it")]:
+        with pytest.raises(StrettoError, match=message):
+            load_tokenizer(None, new_tokens=tokens)
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["alone", "with Llama's class"])
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_a_sentencepiece_folder_gives_the_ids_of_sentencepiece(tmp_path, kind, named):
+    lines = Path(__file__).read_text().splitlines()
+    like_llama = {
+        "byte_fallback": True,
+        "normalization_rule_name": "identity",
+        "remove_extra_whitespaces": False,
+    }
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=file,
+            model_type=kind,
+            vocab_size=400,
+            hard_vocab_limit=False,
+            minloglevel=2,
+            num_threads=1,
+            **(like_llama if kind == "bpe" else {}),
+        )
+    if named:
+        (tmp_path / "tokenizer_config.json").write_text(
+            '{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}'
+        )
+    theirs, ours = (
+        sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")),
+        load_tokenizer(tmp_path),
+    )
+    ours.save(tmp_path / "saved")
+    texts = [TEXT, *(line.strip() for line in lines[:40] if "<" not in line)]
+    for tokenizer in (ours, load_tokenizer(tmp_path / "saved")):
+        assert [tokenizer.encode(text) for text in texts] == theirs.encode(texts)
+        assert (tokenizer.eos_id, list(tokenizer.start_ids)) == (theirs.eos_id(), [theirs.bos_id()] * named)

@@ -1,6 +1,7 @@
 """What an exported folder holds, and what exporting must never harm."""
 
 import json
+import os
 import resource
 import shutil
 import signal
@@ -206,3 +207,29 @@ def test_weights_are_still_saved_once_their_source_folder_is_gone(editable, tmp_
     with pytest.warns(UserWarning, match="is gone"):
         model.save_pretrained(tmp_path / "out")
     assert_near(load(tmp_path / "out")(IDS).logits, model(IDS), 1e-4)
+
+
+def test_an_earlier_export_that_was_edited_is_not_replaced(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    edit_config(tmp_path, note="mine")
+    later = (tmp_path / ".stretto-export").stat().st_mtime + 1
+    os.utime(tmp_path / "config.json", (later, later))
+    with pytest.raises(StrettoError, match=r"config\.json was changed"):
+        tiny().save_pretrained(tmp_path)
+
+
+def test_a_killed_exports_folder_is_cleared_and_no_other(tmp_path):
+    model = tiny()
+    state, left = full_state_dict(model), tmp_path / ".out.killed_1"
+
+    def read(name):
+        if not left.exists():  # what a kill at this point would leave
+            (live,) = tmp_path.glob(".out.????????")
+            shutil.copytree(live, left)
+            model.save_pretrained(tmp_path / "out")
+            assert live.exists() and not left.exists()
+            (left / "notes").mkdir(parents=True)
+        return state[name]
+
+    export(model.config, read, tmp_path / "out")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [left.name, "out"]

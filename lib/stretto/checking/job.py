@@ -9,6 +9,7 @@ from typing import Any
 
 from stretto.config import TrainConfig
 from stretto.models.config import GPTConfig
+from stretto.nn.lora import Lora
 from stretto.planning.blueprint import FREE_OF_WEIGHTS, Blueprint
 from stretto.planning.estimate import flops_per_token, memory
 from stretto.planning.facts import ModelFacts
@@ -58,7 +59,9 @@ class Sample:
         assert config.data.seq_len
         length = max(config.data.seq_len, SHORTEST)
         shape = replace(shape, max_positions=max(shape.max_positions, length))
-        sample = cls(Blueprint(shape, lora=blueprint.lora), plan.micro_batch, length)
+        # In every layer, since the job's own choice names blocks and tokens that the sample lacks.
+        lora = blueprint.lora and Lora(blueprint.lora.rank, blueprint.lora.alpha)
+        sample = cls(Blueprint(shape, lora=lora), plan.micro_batch, length)
         while (smaller := sample._cut_down(plan, budget)) != sample:
             sample = smaller
         return sample

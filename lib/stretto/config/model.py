@@ -4,6 +4,7 @@ from dataclasses import MISSING, Field, dataclass, fields, is_dataclass, make_da
 from typing import Any, get_args, get_type_hints
 
 from stretto.config.checks import at_least
+from stretto.data.config import Texts
 from stretto.errors import StrettoError
 from stretto.models.config import GPTConfig
 from stretto.runtime.options import explanation_of, option
@@ -44,10 +45,42 @@ class ModelConfig(ArchitectureConfig, PretrainedModelConfig):
 
 @dataclass
 class LoraConfig:
-    rank: int = option(0, "0 trains all weights")
-    alpha: float | None = option(None, "the update is scaled by alpha / rank; null is twice the rank")
+    rank: int = option(
+        0, "0 trains all weights; an adapter as model.pretrained is trained on at its rank", most=2**16
+    )
+    alpha: float | None = option(
+        None, "the update is scaled by alpha / rank; null is twice the rank", above=0
+    )
+    targets: Texts = option(
+        None, "the layers to adapt, as [q_proj,v_proj]; null: every linear layer in the blocks"
+    )
+    dropout: float | None = option(None, "dropout on the input of each update; null is none", below=1)
+    also_train: Texts = option(None, "modules that are trained whole, as [lm_head,norm]")
+    tokens: Texts = option(
+        None,
+        "tokens whose rows are trained, beside new ones; null: markers that the model never saw",
+    )
 
     def __post_init__(self) -> None:
         at_least(0, "lora.", self, "rank")
         if self.alpha is not None and not (self.rank and self.alpha > 0):
             raise StrettoError(f"lora.alpha={self.alpha} must be positive, and needs lora.rank of 1 or more.")
+        for key in ("targets", "dropout", "also_train", "tokens"):
+            if getattr(self, key) and not self.rank:
+                raise StrettoError(
+                    f"lora.{key} needs lora.rank of 1 or more. Set that, or remove lora.{key}."
+                )
+        if self.listed("targets") == []:
+            raise StrettoError("lora.targets is empty. Name some layers, or set it to null for all.")
+        self.listed("also_train")
+
+    def listed(self, key: str) -> list[str] | None:
+        """The module names under `key`: sorted, and each once."""
+        if (value := getattr(self, key)) is None:
+            return None
+        names = value if isinstance(value, list) else [value]
+        if not all(isinstance(name, str) for name in names):
+            raise StrettoError(
+                f"lora.{key}={value} must be names of modules. Write it as lora.{key}=[NAME,NAME]."
+            )
+        return sorted(set(names))

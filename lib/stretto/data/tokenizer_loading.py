@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stretto.data import markers
+from stretto.data import markers, sentencepiece_models
 from stretto.data.tokenizer import ByteTokenizer, HubTokenizer, Tokenizer
 from stretto.errors import StrettoError
 
@@ -72,13 +72,12 @@ def _open(name_or_folder: str | Path) -> Any:
     from transformers import AutoTokenizer
 
     local = Path(name_or_folder).expanduser()
-    wrapped = AutoTokenizer.from_pretrained(
-        str(local if local.is_dir() else name_or_folder), trust_remote_code=False
-    )
+    source = str(local if local.is_dir() else name_or_folder)
+    wrapped = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     # Given only a config.json, transformers makes up a tokenizer that has no vocabulary.
     if not hasattr(wrapped, "backend_tokenizer") or not wrapped.encode("a", add_special_tokens=False):
         raise ValueError("it has no tokenizer.json or tokenizer.model")
-    return wrapped
+    return sentencepiece_models.faithful(wrapped, source)
 
 
 def _is_bytes(name_or_folder: str | Path | None) -> bool:
@@ -117,6 +116,12 @@ def _add_tokens(wrapped: Any, special: dict[str, bool]) -> None:
     for token, is_special in special.items():
         if token in wrapped.get_added_vocab():
             continue
-        wrapped.add_tokens(
-            [AddedToken(token, special=is_special, normalized=False)], special_tokens=is_special
-        )
+        added = AddedToken(token, special=is_special, normalized=False)
+        wrapped.add_tokens([added], special_tokens=is_special)
+        # A byte-level decoder reads letters such as é as the bytes that they stand for in its vocabulary.
+        text = wrapped.backend_tokenizer.decode([wrapped.convert_tokens_to_ids(token)])
+        if not is_special and text.strip() != token.strip():
+            raise StrettoError(
+                f"This tokenizer would write the new token {token!r} out as {text!r}. Remove it from "
+                "data.new_tokens: it is then spelled with existing tokens."
+            )

@@ -50,6 +50,18 @@ def write_config(config: GPTConfig, original: Json | None = None) -> tuple[Famil
     )
 
 
+def resized(original: Json, config: GPTConfig) -> Json:
+    """A pretrained model's config.json, with the values of `config` that fine-tuning can change."""
+    family, before = read_config(original)
+    json = dict(original)
+    for key in family.settings:
+        if isinstance(key, Key) and key.fields in ("vocab_size", "max_positions", "tied"):
+            value = getattr(config, key.fields)
+            if value != getattr(before, key.fields):
+                json |= dict.fromkeys([key.name, *({key.alias} & json.keys())], value)
+    return json
+
+
 def _write(family: Family, config: GPTConfig) -> Json:
     json: Json = {"model_type": family.model_type, "architectures": [family.architecture]}
     for setting in (*_EVERY_FAMILY, *family.settings):

@@ -30,6 +30,17 @@ class Family:
     transposed: bool = False  # the blocks' matrices are stored [in, out]
     qkv_by_head: bool = False  # fused rows go q, k, v of head 0, then q, k, v of head 1, ...
 
+    @property
+    def embedding(self) -> str:
+        return f"{self.body}.{self.modules['embedding']}"
+
+    def usual_name(self, name: str) -> str:
+        """A module's or a tensor's name as a whole model's files have it."""
+        first, dot, rest = name.partition(".")
+        if first in ("lm_head", self.head):
+            return self.head + dot + rest
+        return name if first == self.body else f"{self.body}.{name}"
+
 
 def _gpt_settings(
     vocab: int, positions: int, hidden: int, layers: int, heads: int, drop: float

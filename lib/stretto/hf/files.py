@@ -13,6 +13,8 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TOKENIZER = (
     "tokenizer.json",
     "tokenizer.model",
@@ -41,6 +43,10 @@ def fetch(path: str, patterns: Iterable[str], revision: str | None = None, progr
             f"{path!r} is not a folder, and fetching it from the Hugging Face hub failed. Check the name, "
             f"the connection and, for a gated model, `hf auth login`. The hub client said: {error}"
         ) from error
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
 def read_json(file: Path) -> Json:

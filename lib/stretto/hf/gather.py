@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stretto.errors import StrettoError
-from stretto.hf.writer import Read
+from stretto.hf.tensors import Read
 from stretto.models.language_model import LanguageModel
 from stretto.nn.state import own_term, shards_by_name
 

@@ -24,6 +24,10 @@ class Stored:
     transposed: bool
 
     @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
     def shape(self) -> tuple[int, ...]:
         shape = (sum(map(len, self.rows)), *self.columns)
         return shape[::-1] if self.transposed else shape

@@ -2,7 +2,10 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,12 +21,13 @@ from stretto.errors import StrettoError
 from stretto.hf.batches import labels_and_offsets
 from stretto.hf.gather import gather_on_first_rank
 from stretto.hf.pretrained import Pretrained
-from stretto.hf.writer import Read, export
+from stretto.hf.tensors import Read
+from stretto.hf.writer import export
 from stretto.models.inputs import Inputs, next_tokens
 from stretto.models.language_model import LanguageModel
-from stretto.nn import materialize
+from stretto.nn import Fill, materialize
 from stretto.nn.builtin import builtin
-from stretto.nn.linear import ParallelLinear
+from stretto.nn.lora import Lora, adapted_layers
 from stretto.nn.vocabulary import IGNORED, check_ids
 from stretto.overlap import Packing
 from stretto.overlap.slices import Offsets
@@ -31,9 +35,11 @@ from stretto.overlap.slices import Offsets
 
 @builtin
 class GPT(LanguageModel):
-    # Where `from_pretrained` found the model: the name that it was given, and the folder with its tokenizer.
+    # What `from_pretrained` found: the name of the base, and the folders with its configs and tokenizer.
     _base: str | None = None
-    _metadata: Path | None = None
+    _metadata: Sequence[Path] = ()
+    _adapter: Lora | None = None  # one that it loaded to train on
+    _merged = False  # whether it merged one, so that the weights are no longer the base's
 
     # These have the Trainer pass `num_items_in_batch`, and count in it all labels but each row's first.
     accepts_loss_kwargs = True
@@ -108,8 +114,9 @@ class GPT(LanguageModel):
     def state_dict(self, *args: Any, prefix: str = "", keep_vars: bool = False, **options: Any) -> Any:
         """As in torch, but a tied head's weight is a copy: safetensors refuses tensors that share memory."""
         state = super().state_dict(*args, prefix=prefix, keep_vars=keep_vars, **options)
-        if self.config.tied and not keep_vars and (head := f"{prefix}head.weight") in state:
-            state[head] = state[head].clone()
+        if self.config.tied and not keep_vars:
+            for key in state.keys() & {f"{prefix}head.weight", f"{prefix}head.lora_rows"}:
+                state[key] = state[key].clone()
         return state
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
@@ -130,13 +137,24 @@ class GPT(LanguageModel):
         group: GroupLike = None,
         dtype: torch.dtype = torch.float32,
         device: torch.device | str | None = None,
+        merge_adapter: bool = True,
         **options: Any,
     ) -> Self:
-        """Load this rank's share of a hub id or folder, in eval mode. `options` go to the constructor."""
+        """Load this rank's share of a hub id or folder, in eval mode. `options` go to the constructor.
+
+        A peft adapter is merged into its base. With `merge_adapter=False` the base is frozen instead, and the
+        adapter's factors are ready to train on.
+        """
         source = Pretrained(path)
         model = cls(source.config, group=group, device="meta", dtype=dtype, **options)
-        materialize(model, source.fill, torch.device(device or torch.get_default_device()))
-        model._base, model._metadata = source.path, source.folder
+        fill: Fill = source.fill
+        if source.adapter and not merge_adapter:
+            model._adapter = source.lora()
+            model._adapter.apply(model)
+            fill = partial(source.fill_unmerged, adapted=adapted_layers(model))
+        materialize(model, fill, torch.device(device or torch.get_default_device()))
+        model._base, model._metadata = source.base, source.metadata
+        model._merged = bool(source.adapter and merge_adapter)
         return model.eval()
 
     def save_pretrained(
@@ -154,10 +172,16 @@ class GPT(LanguageModel):
             adapter: write the LoRA factors for peft instead of merging them.
             dtype: by default the model's.
         """
-        if self._metadata and not self._metadata.exists():
-            warnings.warn(
-                f"{self._metadata} is gone, and with it the tokenizer and configs to copy.", stacklevel=2
+        for gone in (source for source in self._metadata if not source.exists()):
+            warnings.warn(f"{gone} is gone, and with it the tokenizer and configs to copy.", stacklevel=2)
+        if adapter and self._merged:
+            raise StrettoError(
+                "This model was loaded with an adapter merged into it, which a new adapter would lack. Save "
+                "the whole model, or load it with merge_adapter=False and train that adapter on."
             )
+        lora = Lora.of(self)
+        if lora and self._adapter:
+            lora = replace(lora, also_save=self._adapter.also_save)
 
         def write(read: Read) -> None:
             with self._turn_at(Path(folder)):
@@ -167,7 +191,7 @@ class GPT(LanguageModel):
                     folder,
                     metadata=self._metadata,
                     tokenizer=tokenizer,
-                    lora=self._lora(),
+                    lora=lora,
                     adapter=adapter,
                     base=self._base,
                     dtype=dtype or next(self.parameters()).dtype,
@@ -180,14 +204,6 @@ class GPT(LanguageModel):
         if dist.is_initialized() and dist.get_world_size() > self.group.size:
             return FileLock(folder.resolve().with_name(f".{folder.resolve().name}.lock"))
         return nullcontext()
-
-    def _lora(self) -> tuple[int, float] | None:
-        """Rank and alpha, if `add_lora` has been applied."""
-        adapted = [m for m in self.modules() if isinstance(m, ParallelLinear) and m.lora_scale]
-        settings = {(len(linear.lora_a), linear.lora_scale * len(linear.lora_a)) for linear in adapted}
-        if len(settings) > 1:
-            raise StrettoError("The layers' LoRA ranks or scales differ. Set them with one call of add_lora.")
-        return next(iter(settings), None)
 
 
 def _differ(a: Any, b: Any) -> bool:

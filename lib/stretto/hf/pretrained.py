@@ -1,137 +1,255 @@
 """Reading a Hugging Face model, one rank's share at a time."""
 
 import os
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stretto.data import DataConfig, cache
 from stretto.errors import StrettoError
 from stretto.hf import files
+from stretto.hf.adapter import Adapter
 from stretto.hf.config import read_config
 from stretto.hf.layout import Stored, layout
+from stretto.hf.names import Names
+from stretto.hf.weights import Weights
 from stretto.nn import Shard
+from stretto.nn.linear import Factors
+from stretto.nn.lora import Lora
+from stretto.nn.sharding import Placement
 
-# Causal masks and RoPE tables that older versions of transformers saved beside the weights.
-_BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
-_FLOATS = ("F16", "BF16", "F32", "F64")
+_SMALL = (files.CONFIG, files.GENERATION_CONFIG, files.WEIGHTS_INDEX, files.ADAPTER_CONFIG, *files.TOKENIZER)
+_ROWS_AT_A_TIME = 4096
 
 
 class Pretrained:
-    """A model in a folder or on the hub. Its weights are fetched and checked when `fill` first needs them.
+    """A model in a folder or on the hub: a whole one, or a peft adapter together with its base.
 
-    `folder` holds the config and the tokenizer.
+    The base's weights are fetched and checked when `fill` first needs them. `folder` holds the base's
+    config, and `base` is its name. With `adapter=False`, an adapter beside a base's weights is ignored.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        local = Path(path).expanduser()
-        self.path = str(local.resolve() if local.is_dir() else path)
-        small = (files.CONFIG, files.GENERATION_CONFIG, files.WEIGHTS_INDEX, *files.TOKENIZER)
-        self.folder = files.fetch(self.path, small, progress=False)
+    def __init__(self, path: str | os.PathLike[str], adapter: bool = True) -> None:
+        self.path, self.folder = _locate(path)
+        self.base, self.adapter = self.path, None
+        if adapter and (self.folder / files.ADAPTER_CONFIG).exists():
+            self.adapter = Adapter(self.path, self.folder)
+            if not _holds_base(self.path):
+                self.base, self.folder = _locate_base(self.adapter)
         if not (self.folder / files.CONFIG).exists():
             raise StrettoError(
-                f"{self.path} has no {files.CONFIG}, so it is not a whole Hugging Face model. "
-                "If it is a training run or a LoRA adapter, export the merged model and name that."
+                f"{self.base} has no {files.CONFIG}, so it is not a whole Hugging Face model. If it is a "
+                f"training run, name the folder that `python -m stretto.export run_dir={self.base} "
+                "out=FOLDER` writes."
             )
         json = files.read_json(self.folder / files.CONFIG)
         try:
             self.family, self.config = read_config(json)
         except StrettoError as error:
-            raise StrettoError(f"{files.CONFIG} of {self.path}: {error}") from error
+            raise StrettoError(f"{files.CONFIG} of {self.base}: {error}") from error
+        self.weights = Weights(self.base, self.folder, self.family, self.config)
+        if self.adapter:
+            self._add(self.adapter)
+
+    @property
+    def metadata(self) -> list[Path]:
+        """The folders with its configs and tokenizer: the base's, and then the adapter's."""
+        return [self.folder, *([self.adapter.folder] if self.adapter else [])]
+
+    @property
+    def tokenizer_source(self) -> str:
+        """The folder or hub id of its tokenizer. An adapter that has none uses its base's."""
+        return self.path if files.has_tokenizer(self.metadata[-1]) else self.base
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """Where generation stops in transformers and peft. Both go by the base, whatever the adapter."""
+        name = files.GENERATION_CONFIG if (self.folder / files.GENERATION_CONFIG).exists() else files.CONFIG
+        stops = files.read_json(self.folder / name).get("eos_token_id")
+        return [] if stops is None else stops if isinstance(stops, list) else [stops]
 
     def save_metadata(self, folder: str | os.PathLike[str]) -> None:
         """Copy config.json and generation_config.json to where a later `export` will look for them."""
-        files.copy_files(self.folder, (files.CONFIG, files.GENERATION_CONFIG), Path(folder))
+        files.copy_files(self.folder, [files.CONFIG], Path(folder))
+        for source in self.metadata:
+            files.copy_files(source, [files.GENERATION_CONFIG], Path(folder))
 
     def fingerprint(self, data: DataConfig) -> str:
         """Changes with any weight. The hashes of large files are remembered in the cache of `data`."""
-        self._tensors  # noqa: B018 (a missing or unfit file is refused by name)
-        return cache.key([cache.file_digest(self.folder / name, data) for name in self._files])
+        paths = self.weights.checked_files()
+        if self.adapter:
+            paths += [self.adapter.folder / files.ADAPTER_WEIGHTS]
+        return cache.key([cache.file_digest(path, data) for path in paths])
 
     @torch.no_grad()
-    def fill(self, shard: Shard, out: Tensor) -> None:
-        """Write the shard's values into `out`, straight from the mapped files, touching no other values."""
+    def fill(self, shard: Placement, out: Tensor, apart: Collection[str] = ()) -> None:
+        """Write the shard's values into `out`, straight from the mapped files, touching no other values.
+
+        An adapter's updates are merged, except into the modules `apart`. Where the shard is of a larger
+        vocabulary than the files', each further row is the mean of theirs.
+        """
+        merges = shard.name.rpartition(".")[0] not in apart
         for span, piece in shard.pieces(out):
             rows = span if shard.dim == 0 else range(shard.shape[0])
             columns = () if shard.dim == 0 else (slice(span.start, span.stop),)
             for stored in self._layout[shard.name]:
-                file, key = self._tensors[stored.name]
-                whole = file.get_tensor(key)  # a view of the mapping: nothing is read yet
-                whole = whole.T if stored.transposed else whole
+                whole = self._whole(stored)
+                if stored.module in self._ends:
+                    self._fill_vocabulary(stored, whole, span, piece)
+                    continue
+                is_weight = stored.name.endswith(".weight")
+                update = self.adapter.updates.get(stored.module) if self.adapter and is_weight else None
                 for here, there in stored.overlaps(rows):
-                    piece[here].copy_(whole[there, *columns])
+                    values = whole[there, *columns]
+                    if update and merges:
+                        wide = torch.promote_types(out.dtype, torch.float32)
+                        b, a = update.b[there].to(wide), update.a[:, *columns].to(wide)
+                        values = torch.addmm(values.to(wide), b, a, alpha=update.alpha / update.rank)
+                    piece[here].copy_(values)
+
+    def rows(self, name: str, spans: Sequence[range]) -> Tensor:
+        """These rows of the logical tensor `name`, end to end, in fp32."""
+        place = Placement(name, (self.config.vocab_size, *self._layout[name][0].columns), 0, tuple(spans))
+        values = torch.empty(place.local_shape, dtype=torch.float32, device="cpu")
+        self.fill(place, values)
+        return values
+
+    def lora(self) -> Lora:
+        """The adapter as Stretto trains it: each of transformers' modules has factors of its own."""
+        adapter, places = self.adapter, self.names.places
+        assert adapter is not None
+        replaced = dict.fromkeys(name.rpartition(".")[0] for name in adapter.replaced)
+        return Lora(
+            adapter.rank,
+            float(adapter.alpha),
+            adapter.dropout,
+            {places[module].target: (u.rank, u.alpha) for module, u in sorted(adapter.updates.items())},
+            tuple(self.names.whole(filter(adapter.trains_whole, replaced))),
+            tuple(sorted({token for ids, _ in adapter.rows.values() for token in ids})),
+            tuple(sorted({places[module].module for module in replaced if not adapter.trains_whole(module)})),
+        )
+
+    @torch.no_grad()
+    def fill_unmerged(self, shard: Shard, out: Tensor, adapted: Collection[str]) -> None:
+        """As `fill`, for a model with the factors of `lora()` in the modules `adapted`."""
+        if shard.name in self._layout:
+            self.fill(shard, out, apart=adapted)
+        elif shard.name in self._factors:
+            for span, piece in shard.pieces(out):
+                piece.copy_(self._factors[shard.name].narrow(shard.dim, span.start, len(span)))
+        else:  # an update of some tokens' rows, which `fill` has given the adapter's values
+            out.zero_()
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.family, self.config)
 
     @cached_property
     def _layout(self) -> dict[str, list[Stored]]:
         return layout(self.family, self.config)
 
     @cached_property
-    def _tensors(self) -> dict[str, tuple[safe_open, str]]:
-        """The file and key of each stored tensor, once all have been checked against the config."""
-        opened = map(self._open_file, self._files)
-        found = {self._usual_name(key): (file, key) for file in opened for key in file.keys()}  # noqa: SIM118
-        found = {name: place for name, place in found.items() if not _BUFFER.search(name)}
-        if self.config.tied:
-            self._drop_tied_head(found)
-        expected = {stored.name: stored.shape for parts in self._layout.values() for stored in parts}
-        self._refuse("lacks weights that its config needs", expected.keys() - found.keys())
-        self._refuse("has weights that its config has no place for", found.keys() - expected.keys())
-        for name, (file, key) in found.items():
-            header = file.get_slice(key)
-            if header.get_dtype() not in _FLOATS:
-                raise StrettoError(f"{key} in {self.path} is {header.get_dtype()}. Use unquantised weights.")
-            if (shape := tuple(header.get_shape())) != expected[name]:
-                self._refuse("has a weight of the wrong shape", [f"{key} is {shape}, not {expected[name]}"])
-        return found
+    def _factors(self) -> dict[str, Tensor]:
+        """The adapter's factors, by their logical names."""
+        factors = {}
+        for module, update in self.adapter.updates.items() if self.adapter else ():
+            path, part = self.names.places[module]
+            stored, b = self._layout[f"{path}.weight"][part or 0], torch.empty_like(update.b)
+            first = stored.rows[0].start
+            for here, there in stored.overlaps(range(first, first + len(b))):
+                b[here] = update.b[there]
+            own = Factors(update.rank, update.alpha, part)
+            factors |= {f"{path}.{own.a}": update.a, f"{path}.{own.b}": b}
+        return factors
 
-    @cached_property
-    def _files(self) -> list[str]:
-        """The names of the weight files, fetched if need be."""
-        index = self.folder / files.WEIGHTS_INDEX
-        names = [files.WEIGHTS]
-        if index.exists() and not (self.folder / files.WEIGHTS).exists():
-            names = sorted(set(files.read_json(index).get("weight_map", {}).values()))
-        if not all((self.folder / name).exists() for name in names):
-            # A cached folder is named after its commit, so the weights are those of the config already read.
-            files.fetch(self.path, names, revision=self.folder.name)
-        return names
+    @property
+    def _ends(self) -> tuple[str, str]:
+        return self.family.embedding, self.family.head
 
-    def _open_file(self, name: str) -> safe_open:
-        if name == files.WEIGHTS and not (self.folder / name).exists():
-            raise StrettoError(
-                f"{self.path} has no {name}. Stretto never unpickles weights (.bin, .pt): "
-                "if you trust them, load them in transformers and call save_pretrained."
-            )
-        try:
-            return safe_open(self.folder / name, "pt")
-        except (OSError, SafetensorError) as error:
-            raise StrettoError(f"Cannot read {self.folder / name}: {error}. Fetch the file again.") from error
+    def _whole(self, stored: Stored) -> Tensor:
+        """The stored tensor as [rows, ...]."""
+        whole = self.adapter.replaced.get(stored.name) if self.adapter else None
+        whole = self.weights.view(stored.name) if whole is None else whole
+        return whole.T if stored.transposed else whole
 
-    def _usual_name(self, key: str) -> str:
-        module, _, kind = key.partition(".")
-        if module in ("lm_head", self.family.head):
-            return f"{self.family.head}.{kind}"
-        return key if module == self.family.body else f"{self.family.body}.{key}"
+    def _fill_vocabulary(self, stored: Stored, whole: Tensor, span: range, piece: Tensor) -> None:
+        known = whole[span.start : span.stop]
+        piece[: len(known)].copy_(known)
+        if len(known) < len(span):
+            total = sum(rows.sum(0, dtype=torch.float64) for rows in whole.split(_ROWS_AT_A_TIME))
+            piece[len(known) :].copy_(total / len(whole))
+        if self.adapter and stored.module in self.adapter.rows and stored.name.endswith(".weight"):
+            for token, row in zip(*self.adapter.rows[stored.module], strict=True):
+                if token in span:
+                    piece[token - span.start].copy_(row)
 
-    def _drop_tied_head(self, found: dict[str, tuple[safe_open, str]]) -> None:
-        """Files may hold a tied matrix under either of its names, or under both."""
-        if head := found.pop(f"{self.family.head}.weight", None):
-            embedding = found.setdefault(self._layout["embedding.weight"][0].name, head)
-            if not torch.equal(*(file.get_tensor(key) for file, key in (head, embedding))):
-                raise StrettoError(
-                    f"{self.path} has tie_word_embeddings=true, but {head[1]} differs from {embedding[1]}. "
-                    f"Set it to false in {files.CONFIG}."
-                )
+    def _add(self, adapter: Adapter) -> None:
+        """Make the config that of the adapted model, and check that the adapter fits it."""
+        adapter.load(self.family)
+        if self.folder != adapter.folder and (self.folder / files.ADAPTER_CONFIG).exists():
+            # peft loads that one too, and this one then replaces it only in the modules that both have.
+            beside = Adapter(self.base, self.folder)
+            beside.load(self.family)
+            replaced = {name.rpartition(".")[0] for name in adapter.replaced}
+            if not beside.updates.keys() <= adapter.updates.keys() | replaced:
+                raise adapter.unsupported(f"a base, {self.base}, with an adapter for other modules")
+        embedding, head = self._ends
+        tied = self.config.tied and not adapter.unties(embedding, head)
+        if self.config.tied and adapter.rows and (head in adapter.rows or not tied):
+            raise adapter.unsupported("trainable_token_indices that untie the head")
+        if tied and (weight := adapter.replaced.pop(f"{head}.weight", None)) is not None:
+            adapter.replaced.setdefault(f"{embedding}.weight", weight)
+        size = adapter.vocab_size(self._ends, self.config.vocab_size)
+        self.config = replace(self.config, vocab_size=size, tied=tied)
+        stored = {each.name: each for parts in self._layout.values() for each in parts}
+        for module, update in adapter.updates.items():
+            if module not in self.names.places:
+                raise adapter.misfit(f"{self.base} has no module {module}")
+            if module not in self.names.adaptable:
+                raise adapter.unsupported(f"LoRA factors for {module}")
+            weight_of = stored[f"{module}.weight"]
+            rows, columns = weight_of.shape[:: -1 if weight_of.transposed else 1]
+            if (update.b.shape, update.a.shape) != ((rows, update.rank), (update.rank, columns)):
+                raise adapter.misfit(f"the factors of {module} do not make a {rows} x {columns} matrix")
+        for name, tensor in adapter.replaced.items():
+            if name not in stored or tuple(tensor.shape) != stored[name].shape:
+                raise adapter.misfit(f"{self.base} has no {name} of shape {tuple(tensor.shape)}")
+        for module, (_, values) in adapter.rows.items():
+            if module not in self._ends or values.shape[1:] != (self.config.hidden_size,):
+                raise adapter.misfit(f"the token rows of {module} have no place")
 
-    def _refuse(self, fault: str, names: Collection[str]) -> None:
-        if names:
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-            raise StrettoError(
-                f"{self.path} {fault}: {', '.join(sorted(names)[:5])}{more}. "
-                f"Config and weights must be those of one {self.family.architecture}."
-            )
+
+def _locate(path: str | os.PathLike[str], revision: str | None = None) -> tuple[str, Path]:
+    """A model's lasting name, and the folder with its small files."""
+    local = Path(path).expanduser()
+    name = str(local.resolve() if local.is_dir() else path)
+    return name, files.fetch(name, _SMALL, revision, progress=False)
+
+
+def _holds_base(path: str) -> bool:
+    """Whether an adapter's folder holds a whole model too. transformers then uses that, and not the named."""
+    weights = (files.WEIGHTS, files.WEIGHTS_INDEX)
+    return Path(path, files.CONFIG).exists() and any(Path(path, name).exists() for name in weights)
+
+
+def _locate_base(adapter: Adapter) -> tuple[str, Path]:
+    name = adapter.settings.get("base_model_name_or_path")
+    remedy = f"Set base_model_name_or_path in {adapter.folder / files.ADAPTER_CONFIG} to a whole model."
+    if not name:
+        raise StrettoError(f"The adapter {adapter.path} names no base model. {remedy}")
+    try:
+        base, folder = _locate(name, adapter.settings.get("revision"))
+    except StrettoError as error:
+        raise StrettoError(
+            f"The base of the adapter {adapter.path} cannot be found. {remedy}\n{error}"
+        ) from None
+    if (folder / files.ADAPTER_CONFIG).exists() and not _holds_base(base):
+        raise StrettoError(
+            f"The base of the adapter {adapter.path} is another adapter. Merge that one with `python -m "
+            f"stretto.export model.pretrained={base} out=FOLDER`. {remedy}"
+        )
+    return base, folder

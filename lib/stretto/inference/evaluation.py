@@ -10,9 +10,11 @@ from stretto.comm.mesh import Mesh, build_mesh
 from stretto.config import EvaluateConfig
 from stretto.data import Batch, DataConfig, Rows, Tokenizer, load_tokenizer, prepare
 from stretto.errors import StrettoError
+from stretto.hf import Pretrained
 from stretto.inference.trained import Trained
 from stretto.nn.builtin import is_builtin
 from stretto.planning.kernels import kernels_for_inference
+from stretto.planning.vocabulary import own_tokenizer, require_own_vocabulary
 from stretto.runtime.progress import announce
 from stretto.training.checkpoint import Saved
 from stretto.training.validation import mean_loss, scoring
@@ -53,10 +55,15 @@ def _is_the_runs(data: DataConfig, stored: dict[str, Any], *keys: str) -> bool:
 
 
 def _tokenizer(trained: Trained, data: DataConfig, stored: dict[str, Any]) -> Tokenizer:
-    if data.tokenizer:
-        return load_tokenizer(data.tokenizer, data.chat_template, data.new_tokens)
-    if _is_the_runs(data, stored, "chat_template", "new_tokens"):
+    if _is_the_runs(data, stored, "chat_template", "new_tokens") and (
+        not data.tokenizer or _is_the_runs(data, stored, "tokenizer")
+    ):
         return trained.tokenizer  # which has them, even if the template's file is gone
+    if data.tokenizer:
+        tokenizer = load_tokenizer(data.tokenizer, data.chat_template, data.new_tokens)
+        own = own_tokenizer(trained.weights) if isinstance(trained.weights, Pretrained) else trained.tokenizer
+        require_own_vocabulary(tokenizer, own, data)
+        return tokenizer
     return load_tokenizer(trained.tokenizer_source, data.chat_template, data.new_tokens)
 
 

@@ -1,12 +1,17 @@
 """`stretto.export`: a finished model as a Hugging Face folder."""
 
+from dataclasses import replace
+from pathlib import Path
+
 from stretto.config import ExportConfig
 from stretto.data import DataConfig
 from stretto.errors import StrettoError
-from stretto.hf import GPT, Pretrained, export
+from stretto.hf import GPT, export, files
 from stretto.inference.trained import Trained
+from stretto.planning.blueprint import Blueprint
 from stretto.planning.plan import weight_dtype
 from stretto.training.checkpoint import Saved
+from stretto.training.run_folder import names_of_a_run
 
 
 def export_model(config: ExportConfig) -> None:
@@ -18,27 +23,67 @@ def export_model(config: ExportConfig) -> None:
             f"This run trained {blueprint.target}, for which transformers has no class. "
             "Read its weights with stretto.training.checkpoint.read_weights."
         )
-    if config.adapter and isinstance(weights, Saved) and blueprint.lora and blueprint.pretrained:
-        _require_same_base(blueprint.pretrained, weights)
-    read = weights.read if isinstance(weights, Saved) else GPT.from_pretrained(weights.path).get_parameter
+    _require_unused(Path(config.out).expanduser().resolve(), config, trained)
+    shape, metadata = blueprint.architecture, [trained.metadata]
+    base = None
+    if isinstance(weights, Saved):
+        read = weights.read
+        if shape.positions == "rope":  # servers refuse a prompt that is longer than this
+            shape = replace(
+                shape, max_positions=max(shape.max_positions, weights.info["config"]["data"]["seq_len"])
+            )
+        if config.adapter and blueprint.lora and blueprint.pretrained:
+            base = _unchanged_base(blueprint, weights)
+    else:
+        read, metadata = GPT.from_pretrained(weights.path).get_parameter, weights.metadata
     export(
-        blueprint.architecture,
+        shape,
         read,
         config.out,
-        metadata=trained.metadata,
+        metadata=metadata,
         tokenizer=trained.tokenizer,
+        foreign_tokenizer=blueprint.foreign_tokenizer,
         lora=blueprint.lora,
         adapter=config.adapter,
-        base=blueprint.pretrained,
+        base=base,
         dtype=weight_dtype(config.precision),
     )
 
 
-def _require_same_base(base: str, saved: Saved) -> None:
+def _require_unused(out: Path, config: ExportConfig, trained: Trained) -> None:
+    """An earlier export may be replaced, but not one that this model was made from, nor part of its run."""
+    sources = [trained.blueprint.pretrained]
+    if isinstance(trained.weights, Saved):
+        data = trained.weights.info["config"]["data"]
+        sources += [data["tokenizer"], data.get("chat_template")]
+    if sources[0] and (settings := Path(sources[0], files.ADAPTER_CONFIG).expanduser()).exists():
+        sources.append(files.read_json(settings).get("base_model_name_or_path"))
+    for source in filter(None, sources):
+        if Path(source).expanduser().resolve().is_relative_to(out) and Path(source).expanduser().exists():
+            raise StrettoError(
+                f"out={config.out} would replace {source}, which this model is made from. Name a new folder."
+            )
+    if config.run_dir:
+        run = Path(config.run_dir).expanduser().resolve()
+        if run.is_relative_to(out) or any(out.is_relative_to(run / name) for name in names_of_a_run):
+            raise StrettoError(
+                f"out={config.out} would replace files of the run {config.run_dir}. Name a new folder."
+            )
+
+
+def _unchanged_base(blueprint: Blueprint, saved: Saved) -> str:
     """An adapter only names its base, and on other weights it would load and compute something else."""
-    data = DataConfig(cache_dir=saved.info["config"]["data"]["cache_dir"])
-    if Pretrained(base).fingerprint(data) != saved.info.get("base"):
+    remedy = "or export without adapter=true: the run has its own copy."
+    try:
+        base = blueprint.base()
+        assert base is not None
+        fingerprint = base.fingerprint(DataConfig(cache_dir=saved.info["config"]["data"]["cache_dir"]))
+    except StrettoError as error:
         raise StrettoError(
-            f"{base} no longer has the weights that this adapter was trained on. Put them back, or export "
-            "without adapter=true: the run has its own copy."
+            f"This adapter's base, {blueprint.pretrained}, cannot be read. Put it back, {remedy}\n{error}"
+        ) from None
+    if fingerprint != saved.info.get("base"):
+        raise StrettoError(
+            f"{base.path} no longer has the weights that this adapter was trained on. Put them back, {remedy}"
         )
+    return base.base

@@ -47,7 +47,7 @@ class Trained:
                     f"step={config.step} chooses a run's checkpoint. Remove it, or set run_dir."
                 )
             base = Pretrained(pretrained)
-            return cls(Blueprint(base.config, pretrained), base, pretrained, base.folder)
+            return cls(Blueprint(base.config, pretrained), base, base.tokenizer_source, base.folder)
         raise StrettoError("Name one model: either run_dir=FOLDER or model.pretrained=ID_OR_FOLDER.")
 
     @cached_property

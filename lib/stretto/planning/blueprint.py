@@ -2,7 +2,9 @@
 
 import inspect
 import pkgutil
+import re
 from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,15 +13,20 @@ from torch.distributed import ProcessGroup
 
 from stretto.config import ModelConfig, TrainConfig
 from stretto.data import Tokenizer, load_tokenizer
+from stretto.data.tokenizer import HubTokenizer
 from stretto.errors import StrettoError
-from stretto.hf import GPT, Pretrained
+from stretto.hf import GPT, Pretrained, files
 from stretto.models.config import GPTConfig, RopeScaling
 from stretto.models.language_model import LanguageModel
 from stretto.nn import Fill, Shard, add_lora, initializer
+from stretto.nn.lora import Lora, adapted_layers, is_lora
+from stretto.planning import adaptation, vocabulary
+from stretto.planning.vocabulary import NewRows, Vocabulary
 
 FREE_OF_WEIGHTS = {"dropout", "attention_dropout", "embedding_dropout"}
 # The keywords by which a job configures the built-in model. A user's class accepts those that it can use.
 OPTIONS = frozenset({"slices", "wire", "recompute", "compiled", "fp8", "sparse_embedding"})
+_NAMING_KEYS = ("targets", "also_train", "tokens")
 
 
 @dataclass(frozen=True)
@@ -28,60 +35,123 @@ class Blueprint:
 
     architecture: GPTConfig
     pretrained: str | None = None
-    lora: tuple[int, float] | None = None  # rank and alpha
+    lora: Lora | None = None
     target: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
+    lora_names: dict[str, Any] = field(default_factory=dict)  # those of `_NAMING_KEYS` that the user set
+    new_rows: NewRows = ()
+    foreign_tokenizer: bool = False
+    closing_id: int | None = None  # the tokenizer's
+    applies_adapter: bool = True  # one that lies beside the pretrained weights
 
     @classmethod
     def of(cls, config: TrainConfig, tokenizer: Tokenizer, stored: "Blueprint | None" = None) -> "Blueprint":
         """`stored` is that of the run being resumed, which keeps what was chosen for it."""
-        model, lora = config.model, config.lora
+        model, keys = config.model, config.lora
         if model._target_ and model.pretrained:
             raise StrettoError("model._target_ and model.pretrained each name a model. Set only one.")
         if model.args and not model._target_:
             raise StrettoError("model.args are for your own class. Name it with model._target_.")
-        base = Pretrained(model.pretrained) if model.pretrained else None
-        factors = (lora.rank, lora.alpha or 2.0 * lora.rank) if lora.rank else None
+        base = _pretrained(model, stored)
+        shape = _architecture(config, base, tokenizer)
+        names = {
+            "targets": keys.listed("targets"),
+            "also_train": keys.listed("also_train") or None,
+            "tokens": keys.tokens,
+        }
         blueprint = cls(
-            _architecture(model, base, tokenizer),
+            shape,
             base.path if base else None,
-            factors,
+            adaptation.choose_modules(config, shape, base) if keys.rank else None,
             model._target_,
             model.args,
+            {key: value for key, value in names.items() if value is not None},
+            closing_id=tokenizer.closing_id,
         )
-        blueprint.check_fits(tokenizer, config.data.seq_len)
+        if stored:
+            blueprint = blueprint._keeping(stored)
+        elif base:
+            blueprint = blueprint._with_vocabulary(config, Vocabulary.of(base, tokenizer, config.data))
+        if not base and keys.tokens:
+            raise StrettoError("lora.tokens is for a pretrained model. Remove it, or set model.pretrained.")
+        assert config.data.seq_len
+        blueprint.check_fits(tokenizer, config.data.seq_len, can_grow=not base)
         return blueprint
+
+    def _with_vocabulary(self, config: TrainConfig, tokens: Vocabulary) -> "Blueprint":
+        lora = self.lora and adaptation.with_tokens(self.lora, config, tokens)
+        return replace(self, lora=lora, new_rows=tokens.new_rows(), foreign_tokenizer=tokens.is_foreign)
+
+    def _keeping(self, stored: "Blueprint") -> "Blueprint":
+        lora = self.lora
+        if lora and stored.lora:
+            lora = replace(lora, tokens=stored.lora.tokens, also_train=stored.lora.also_train)
+        kept = ("new_rows", "foreign_tokenizer", "applies_adapter")
+        return replace(self, lora=lora, **{name: getattr(stored, name) for name in kept})
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Blueprint":
-        architecture, lora = _gpt_config(**saved["architecture"]), saved["lora"]
-        return cls(**{**saved, "architecture": architecture, "lora": lora and tuple(lora)})
+        parsed = {
+            "architecture": _gpt_config(**saved["architecture"]),
+            "lora": saved["lora"] and Lora.from_json(saved["lora"]),
+            "new_rows": tuple((token, tuple(sources)) for token, sources in saved.get("new_rows", ())),
+            "applies_adapter": saved.get("applies_adapter", False),  # a run without this field ignored it
+        }
+        return cls(**saved | parsed)
 
     @property
     def has_dropout(self) -> bool:
-        return any(getattr(self.architecture, name) > 0 for name in FREE_OF_WEIGHTS)
+        rates = [getattr(self.architecture, name) for name in FREE_OF_WEIGHTS]
+        return any(rates) or bool(self.lora and self.lora.dropout)
 
     def keys(self) -> dict[str, Any]:
         """Its values under the names that users know."""
-        rank, alpha = self.lora or (0, None)
         model = {"pretrained": self.pretrained, "_target_": self.target, "args": self.args}
         model |= asdict(self.architecture)
+        lora: dict[str, Any] = {"rank": 0, "alpha": None, "dropout": 0.0}
+        lora = {key: getattr(self.lora, key, default) for key, default in lora.items()}
+        lora |= {key: self.lora_names.get(key) for key in _NAMING_KEYS}
         return {f"model.{key}": value for key, value in model.items()} | {
-            "lora.rank": rank,
-            "lora.alpha": alpha,
+            f"lora.{key}": value for key, value in lora.items()
         }
 
-    def check_fits(self, tokenizer: Tokenizer, seq_len: int) -> None:
+    def notes(self) -> list[str]:
+        """What a summary should say of the choices that were made for the user."""
+        notes = []
+        if self.new_rows:
+            notes.append(
+                f"a vocabulary of {self.architecture.vocab_size:,}, of which {len(self.new_rows):,} new"
+            )
+        if self.lora and self.lora.also_train:
+            whole = dict.fromkeys(
+                re.sub(r"^decoder\.blocks\.\d+\.", "", path) for path in self.lora.also_train
+            )
+            notes.append(f"trained whole: {', '.join(whole)}")
+        if self.lora and (ids := self.lora.tokens):
+            notes.append(
+                f"LoRA trains the rows of the tokens {', '.join(map(str, ids[:8]))}"
+                + (f" and {len(ids) - 8:,} more" if len(ids) > 8 else "")
+            )
+        return notes
+
+    def check_fits(self, tokenizer: Tokenizer, seq_len: int, can_grow: bool = False) -> None:
+        """`can_grow` says that the model is a new one, whose sizes the user may still set."""
         shape = self.architecture
         if tokenizer.vocab_size > shape.vocab_size:
+            remedy = (
+                f"Set model.vocab_size={tokenizer.vocab_size} or more."
+                if can_grow
+                else "Use the model's own tokenizer. Only stretto.train can add tokens to a model."
+            )
             raise StrettoError(
                 f"The tokenizer has {tokenizer.vocab_size} tokens and the model only {shape.vocab_size}. "
-                "Set data.tokenizer to the model's own, or raise model.vocab_size."
+                + remedy
             )
         if shape.positions == "learned" and seq_len > shape.max_positions:
             raise StrettoError(
                 f"data.seq_len={seq_len} is more than the model's {shape.max_positions} learned positions. "
-                "Lower data.seq_len, or raise model.max_positions."
+                f"Set data.seq_len={shape.max_positions} or less"
+                + (f", or model.max_positions={seq_len}." if can_grow else ".")
             )
 
     def build(self, group: ProcessGroup | None, **options: Any) -> nn.Module:
@@ -91,17 +161,17 @@ class Blueprint:
         else:
             model = GPT(self.architecture, group=group, device="meta", **options)
         if self.lora:
-            add_lora(model, *self.lora)
+            self.lora.apply(model)
         return model
 
     def adapt_blocks(self, decoder: nn.Module) -> None:
-        """Give a decoder that stands in for the model's the same kind of LoRA, if there is any."""
+        """Give a decoder that stands in for the model's LoRA in every layer, if the model has any."""
         if self.lora:
-            add_lora(decoder, *self.lora)
+            add_lora(decoder, self.lora.rank, self.lora.alpha, dropout=self.lora.dropout)
 
     def base(self) -> Pretrained | None:
         """The model that the run starts from."""
-        return Pretrained(self.pretrained) if self.pretrained else None
+        return Pretrained(self.pretrained, self.applies_adapter) if self.pretrained else None
 
     def build_on_meta(self, tp: int, **options: Any) -> nn.Module:
         """The first of `tp` ranks' share of the model, without memory and without a world."""
@@ -120,18 +190,36 @@ class Blueprint:
 
     def start(self, model: nn.Module, seed: int) -> Fill:
         """The values that a new run starts from."""
-        random = initializer(model, seed)
-        base = Pretrained(self.pretrained).fill if self.pretrained else random
+        random, base, adapted = initializer(model, seed), self.base(), adapted_layers(model)
+        if base is None:
+            return random
 
         def fill(shard: Shard, values: Tensor) -> None:
-            (random if shard.name.endswith(("lora_a", "lora_b")) else base)(shard, values)
+            if base.adapter and self.lora:
+                base.fill_unmerged(shard, values, adapted)
+            else:
+                (random if is_lora(shard.name) else base.fill)(shard, values)
+            vocabulary.start_new_rows(base, self.new_rows, shard, values)
 
         return fill
 
 
 def tokenizer_of(config: TrainConfig, stored: Blueprint | None = None) -> Tokenizer:
     """The job's tokenizer, checked against its model. `stored` is the blueprint of the run being resumed."""
-    return load_tokenizer(config.tokenizer, config.data.chat_template, config.data.new_tokens)
+    data, base = config.data, _pretrained(config.model, stored)
+    source = data.tokenizer or (base.tokenizer_source if base else None)
+    tokenizer = load_tokenizer(source, data.chat_template, data.new_tokens)
+    closing_id = stored.closing_id if stored else None
+    if base and not stored:
+        tokens = Vocabulary.of(base, tokenizer, data)
+        vocabulary.require_own_vocabulary(tokens.plain, tokens.own, data, base.config.vocab_size)
+        if config.lora.rank and not tokens.is_foreign:
+            closing_id = vocabulary.closing_id(base, tokenizer)
+    if isinstance(tokenizer, HubTokenizer):
+        settings = tokenizer.wrapped.init_kwargs
+        settings.pop("closing_token_id", None)  # an earlier run's, which its export carried along
+        settings.update({} if closing_id is None else {"closing_token_id": closing_id})
+    return tokenizer
 
 
 def position_limit(model: ModelConfig) -> int:
@@ -141,17 +229,27 @@ def position_limit(model: ModelConfig) -> int:
     return model.max_positions or GPTConfig.max_positions
 
 
-def _architecture(model: ModelConfig, base: Pretrained | None, tokenizer: Tokenizer) -> GPTConfig:
-    given = model.given()
+def _pretrained(model: ModelConfig, stored: Blueprint | None) -> Pretrained | None:
+    if not model.pretrained:
+        return None
+    # A run that ignored an adapter goes on without it. Another model is refused later, by its name.
+    is_whole = Path(model.pretrained, files.CONFIG).expanduser().exists()
+    return Pretrained(model.pretrained, stored is None or stored.applies_adapter or not is_whole)
+
+
+def _architecture(config: TrainConfig, base: Pretrained | None, tokenizer: Tokenizer) -> GPTConfig:
+    given = config.model.given()
     if base:
         if fixed := [name for name in given if name not in FREE_OF_WEIGHTS]:
             raise StrettoError(
                 f"model.pretrained brings its architecture, so model.{fixed[0]} cannot be set. "
                 "Remove that key, or the preset that sets it."
             )
-        return replace(base.config, **given)
+        return replace(base.config, vocab_size=max(base.config.vocab_size, tokenizer.vocab_size), **given)
     if missing := [name for name in ("hidden_size", "layers", "heads") if name not in given]:
         raise StrettoError(f"model.{missing[0]} is not set. Set it, a model preset or model.pretrained.")
+    if config.data.new_tokens or config.data.chat_template:  # a preset's size cannot know of these
+        given["vocab_size"] = max(given.get("vocab_size", 0), tokenizer.vocab_size)
     return _gpt_config(**{"vocab_size": tokenizer.vocab_size, **given})
 
 

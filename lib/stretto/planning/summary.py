@@ -51,7 +51,7 @@ def _model(model: ModelFacts) -> str:
     return (
         f"{name}, {counts.trained + counts.frozen:,} parameters{trained}, "
         f"{shape.layers} layers of width {shape.hidden_size}"
-    )
+    ) + "".join(f"\n{note}" for note in blueprint.notes())
 
 
 def _engine(plan: Plan) -> str:

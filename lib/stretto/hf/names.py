@@ -1,0 +1,72 @@
+"""From transformers' names of modules, which users give to LoRA, to Stretto's."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stretto.errors import StrettoError
+from stretto.hf.families import Family
+from stretto.hf.layout import layout
+from stretto.models.config import GPTConfig
+from stretto.nn.lora import named, target_name
+
+_ADAPTABLE = ("attention.qkv", "attention.out", "feed_forward.up", "feed_forward.down")
+
+
+class Place(NamedTuple):
+    """Where one of transformers' modules lies in Stretto's model."""
+
+    module: str
+    part: int | None  # which of the matrices fused in that module it is; None for all of it
+
+    @property
+    def target(self) -> str:
+        return target_name(self.module, self.part)
+
+
+class Names:
+    def __init__(self, family: Family, config: GPTConfig) -> None:
+        self.places = {
+            stored.module: Place(name.rpartition(".")[0], part if len(parts) > 1 else None)
+            for name, parts in layout(family, config).items()
+            for part, stored in enumerate(parts)
+        } | {family.head: Place("head", None)}
+        self.family = family
+        self.adaptable = {name: at for name, at in self.places.items() if at.module.endswith(_ADAPTABLE)}
+
+    def targets(self, names: Iterable[str]) -> list[str]:
+        """The layers and parts of layers for `lora.targets`. A layer named in full is adapted as one."""
+        chosen = set()
+        for name in names:
+            if name == "all-linear":  # peft's word
+                chosen |= self.adaptable.keys()
+            elif self._is_whole_only(name):
+                raise StrettoError(f"LoRA cannot adapt {name}. Move it from lora.targets to lora.also_train.")
+            else:
+                chosen.update(named(name, self.adaptable, "lora.targets"))
+        partly = {at.module for name, at in self.adaptable.items() if name not in chosen}
+        places = (at for name, at in self.adaptable.items() if name in chosen)
+        return list(dict.fromkeys(at.target if at.module in partly else at.module for at in places))
+
+    def whole(self, names: Iterable[str]) -> list[str]:
+        """The modules for `lora.also_train`. A name may be that of a parent, such as "mlp" or "layers.3"."""
+        within: dict[str, list[str]] = {}
+        for name in self.places:
+            words = name.split(".")
+            for length in range(1, len(words) + 1):
+                within.setdefault(".".join(words[:length]), []).append(name)
+        usual = (self.family.head if name == "lm_head" else name for name in names)
+        chosen = {
+            each for name in usual for path in named(name, within, "lora.also_train") for each in within[path]
+        }
+        modules = dict.fromkeys(at.module for name, at in self.places.items() if name in chosen)
+        left = (name for name, at in self.places.items() if at.module in modules and name not in chosen)
+        if missing := dict.fromkeys(name.rpartition(".")[2] for name in left):
+            raise StrettoError(
+                "lora.also_train names part of a fused matrix, which is trained whole or not at all. "
+                f"Add {', '.join(missing)} to it."
+            )
+        return list(modules)
+
+    def _is_whole_only(self, name: str) -> bool:
+        matches = [path for path in self.places if f".{path}".endswith(f".{name}")]
+        return name == "lm_head" or bool(matches and not self.adaptable.keys() & matches)
