@@ -135,6 +135,7 @@ def test_a_profile_names_the_parts_of_three_steps(job, tmp_path):
     updates = [event for event in events if event["name"] == "update" and event["cat"] == "user_annotation"]
     assert len(updates) == 3
     assert len({event["tid"] for event in events if event.get("cat") == "cpu_op"}) > 1
+    assert "has reached step 7" in job("run", "train.steps=7")  # the traces are known as the run's own
 
 
 def test_a_missing_wandb_is_named(job):
