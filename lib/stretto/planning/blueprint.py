@@ -211,9 +211,12 @@ def tokenizer_of(config: TrainConfig, stored: Blueprint | None = None) -> Tokeni
     tokenizer = load_tokenizer(source, data.chat_template, data.new_tokens)
     closing_id = stored.closing_id if stored else None
     if base and not stored:
-        tokens = Vocabulary.of(base, tokenizer, data)
-        vocabulary.require_own_vocabulary(tokens.plain, tokens.own, data, base.config.vocab_size)
-        if config.lora.rank and not tokens.is_foreign:
+        is_foreign = False
+        if data.tokenizer:
+            tokens = Vocabulary.of(base, tokenizer, data)
+            vocabulary.require_own_vocabulary(tokens.plain, tokens.own, data, base.config.vocab_size)
+            is_foreign = data.foreign_tokenizer and tokens.is_foreign
+        if config.lora.rank and not is_foreign:
             closing_id = vocabulary.closing_id(base, tokenizer)
     if isinstance(tokenizer, HubTokenizer):
         settings = tokenizer.wrapped.init_kwargs
