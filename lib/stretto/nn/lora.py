@@ -119,7 +119,7 @@ class Lora:
         self, layers: dict[str, Any], whole: Collection[nn.Module]
     ) -> dict[tuple[ParallelLinear, int | None], tuple[int, float]]:
         """The rank and alpha for each layer, or part of one."""
-        places = {path: (layer, None) for path, layer in layers.items()}
+        places: dict[str, Any] = {path: (layer, None) for path, layer in layers.items()}
         if self.targets is None:
             return {place: (self.rank, self.alpha) for place in places.values() if place[0] not in whole}
         fused = {path: layer for path, layer in layers.items() if len(layer.part_rows) > 1}

@@ -308,14 +308,12 @@ class _WithExtra(torch.autograd.Function):
     """The loss with `ExtraLogits`. It has a first derivative only."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, values: Tensor, bounds: Any, *arguments: Any
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
+        weight, bias, values, bounds, targets, first, group, needs = arguments
         extra, grad_extra = ExtraLogits(values, bounds), ExtraLogits(torch.empty_like(values), bounds)
+        wanted = grad_extra if ctx.needs_input_grad[3] else None
         with torch.autocast(x.device.type, enabled=False):
-            loss, *gradients = _by_chunks(
-                x, weight, bias, *arguments, None, extra, grad_extra if ctx.needs_input_grad[3] else None
-            )
+            loss, *gradients = _by_chunks(x, weight, bias, targets, first, group, needs, None, extra, wanted)
         ctx.save_for_backward(*gradients, grad_extra.values)
         ctx.dtypes = x.dtype, x.dtype, x.dtype, values.dtype
         return loss
