@@ -14,7 +14,9 @@ from stretto.checking.checker import Checker
 from stretto.checking.isolation import Workers
 from stretto.checking.privacy import anonymous
 from stretto.checking.report import table, verdict
+from stretto.planning.kernels import TRITON_OPS
 from tests.checking.tools import BY_NAME, job_of, planted
+from tests.ops.test_triton import kernel, start_interpreter
 
 
 def crash(bench):
@@ -30,11 +32,30 @@ def hang(bench):
     dist.barrier()
 
 
+def on_triton(bench):
+    """The GPU's kernels, in Triton's interpreter. That needs a new process, which the worker is."""
+    start_interpreter()
+    names = (
+        "adamw.step_",
+        "softmax.statistics",
+        "softmax.gradient_",
+        "int8.encode",
+        "int8.decode",
+        "int8.decode_sum",
+    )
+    for op, name in zip(TRITON_OPS, names, strict=True):
+        op.register_kernel("cpu", kernel(name))
+    for name in ("AdamW", "softmax: statistics", "softmax: gradient", "int8: codec"):
+        yield from BY_NAME[name].run(bench)
+
+
 def survive(group, job):
     control = dist.new_group([0, 1], backend="gloo", use_local_synchronization=True)
     workers = Workers(job.config, control)
     checker = Checker(job, workers)
-    checker.run([planted("attention: packed", crash), BY_NAME["norm"], BY_NAME["collectives"]])
+    checker.run(
+        [planted("attention: packed", crash), planted("AdamW", on_triton), BY_NAME["engine: stage 0"]]
+    )
     last = workers.process.process
     checker.run([planted("side stream", hang, patience=0.01)])
     dist.destroy_process_group(control)
@@ -42,9 +63,10 @@ def survive(group, job):
 
 
 def test_a_crash_and_a_hang_of_one_rank(ranks):
-    (rows, code), (others, _) = ranks.run(2, survive, job_of("parallel.tp=2", ranks=2), deadline=600)
+    job = job_of("parallel.tp=2", "train.precision=bf16", "model.layers=1", "train.global_batch=1", ranks=2)
+    (rows, code), (others, _) = ranks.run(2, survive, job, deadline=600)
     assert rows == others and code is not None
-    assert [row.result for row in rows] == ["FAILED", "ok", "ok", "FAILED"]
+    assert [row.result for row in rows] == ["FAILED", "ok", "ok", "FAILED"], table(rows)
     lines = table(rows).splitlines()
     assert "crashed on rank 1: signal 11" in lines[1] and "off with train.fused_attention=false" in lines[1]
     assert "hung on all ranks" in lines[4] and "off with parallel.slices=1" in lines[4]

@@ -45,7 +45,7 @@ def step(bench: Bench) -> Iterator[Finding]:
         sparse_embedding=plan.sparse_embedding and not bench.job.shape.tied,
     )
     engine = build_engine(model, reference.fill, bench.mesh, OPTIM, **engine_options(plan))
-    _scale_weights(engine, -0.5)
+    _restart(engine, -0.5)
     others = _batches_like(reference.batches, model, bench) if plan.graphs else draw_batches(bench)
     for _ in range(WARM_UP + 1 if plan.graphs else 1):
         engine.accumulate(others, 2 * reference.scale)
@@ -55,7 +55,7 @@ def step(bench: Bench) -> Iterator[Finding]:
         yield "CUDA graphs were not tried: the GPU has no room for them, so training will have none either"
     elif plan.graphs and not graphs.training.graphs:
         yield Difference("no graph was captured", math.inf, 1.0)
-    _scale_weights(engine, -2.0)
+    _restart(engine, -2.0)
     if bench.mesh.replica % 2:  # the others' collectives then end late, so that a missing wait shows
         time.sleep(LATE_REPLICA)
         hold_up(bench.device, LATE_REPLICA)
@@ -69,9 +69,12 @@ def step(bench: Bench) -> Iterator[Finding]:
     engine.release()
 
 
-def _scale_weights(engine: Engine, factor: float) -> None:
+def _restart(engine: Engine, factor: float) -> None:
+    """Scale the weights, and clear the moments: a kernel's `v += g * g - v` would round a small `g` away."""
     for partition in engine.partitions:
         partition.master.mul_(factor)
+        partition.exp_avg.zero_()
+        partition.exp_avg_sq.zero_()
     engine.publish()
 
 
