@@ -8,12 +8,15 @@ import itertools
 import sys
 import time
 from collections import defaultdict
-from dataclasses import replace
+from contextlib import nullcontext
+
+import torch
 
 from benchmarks.tables import table
-from stretto.checking import checks
+from stretto.checking import checks, steps
 from stretto.checking.bench import Bench
 from stretto.checking.job import Budget, Job
+from stretto.checking.reference import Reference
 from stretto.checking.survey import describe
 from stretto.checking.tolerance import Difference, worst
 from stretto.cli.compose import Composer
@@ -21,10 +24,34 @@ from stretto.comm.mesh import Mesh
 from stretto.config import TrainConfig
 from stretto.planning.hardware import GIB, Hardware
 from stretto.runtime.launch import choose_device
+from stretto.runtime.modes import DispatchMode
 
 PRESETS = ("tiny", "gpt2-124m", "llama-1b", "gptj-6b", "llama-8b")
 # Few tokens keep a CPU's sweep affordable, and they are the harder case: less noise averages out.
 CPU_BUDGET = Budget(2 * GIB, 2**32, 64)
+
+
+class OtherRounding(DispatchMode):
+    """On a CPU the fast step often rounds just as the plain one does. This makes its errors independent."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if (
+            op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+            and args[0].dtype == torch.bfloat16
+        ):
+            exact = op(*(x.float() for x in args), **(kwargs or {}))
+            return exact.mul_(torch.rand_like(exact).sub_(0.5).mul_(2**-9).add_(1)).bfloat16()
+        return op(*args, **(kwargs or {}))
+
+
+def step_with_other_rounding(bench):
+    Reference.of(bench)  # which the step then finds
+    is_eager_cpu = bench.device.type == "cpu" and not bench.job.plan.compilation
+    with OtherRounding() if is_eager_cpu else nullcontext():
+        return list(steps.step(bench))
+
+
+WHOLE_STEP = checks.Check("whole step", step_with_other_rounding)  # with all of the job's fast paths
 
 
 def job_of(preset, overrides, device, budget=CPU_BUDGET):
@@ -33,8 +60,8 @@ def job_of(preset, overrides, device, budget=CPU_BUDGET):
     return Job.of(*describe(config), Hardware.of(device, 1), None if device.type == "cuda" else budget)
 
 
-def differences(job, device, seed, chosen=(*checks.KERNELS, checks.LADDER[0])):
-    """By check. The ladder's one step has all of the job's fast paths."""
+def differences(job, device, seed, chosen=(*checks.KERNELS, WHOLE_STEP)):
+    """By the name of their check."""
     bench = Bench(job, Mesh(1, device), seed)
     return {
         check.name: [each for each in bench.run(check.run) if isinstance(each, Difference)]
@@ -50,13 +77,12 @@ def main():
     parser.add_argument("--seconds", type=float, default=300, help="of CPU time, after which a preset stops")
     parser.add_argument("overrides", nargs="*")
     options, device = parser.parse_intermixed_args(), choose_device("auto")
-    chosen = (*checks.KERNELS, replace(checks.LADDER[0], name="whole step"))
     rows, failed = [], False
     for preset in options.presets:
         job, found = job_of(preset, options.overrides, device), defaultdict(list)
         end = time.process_time() + options.seconds
         for seeds in itertools.count(1):
-            for name, each in differences(job, device, seeds, chosen).items():
+            for name, each in differences(job, device, seeds).items():
                 found[name] += each
             if seeds == options.seeds or time.process_time() > end:
                 break

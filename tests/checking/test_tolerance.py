@@ -1,5 +1,7 @@
 """Honest rounding passes, and the sample fits. benchmarks/check_tolerance.py is the full sweep."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from stretto.checking.survey import describe
 from stretto.checking.tolerance import worst
 from stretto.cli.compose import Composer
 from stretto.config import TrainConfig
+from stretto.nn.lora import Lora
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
 from tests.checking.tools import BY_NAME
@@ -32,11 +35,16 @@ def test_bf16_kernels_pass_with_room_to_spare():
 
 @pytest.mark.parametrize(
     "overrides",
-    [[], GPT_J, ["lora.rank=4"], ["model.qk_norm=true", "model.window=9", "train.recompute=cheap"]],
+    [
+        [],
+        GPT_J,
+        ["lora.rank=4", "lora.targets=[v_proj,down_proj]"],
+        ["model.qk_norm=true", "model.window=9", "train.recompute=cheap"],
+    ],
     ids=str,
 )
 def test_bf16_steps_pass_with_room_to_spare(overrides):
-    assert nearest("tiny", [*QUICK, *overrides], 3, checks.LADDER[:1]).ratio < 0.7
+    assert nearest("tiny", [*QUICK, *overrides], 3, [check_tolerance.WHOLE_STEP]).ratio < 0.7
 
 
 @pytest.mark.parametrize("preset", check_tolerance.PRESETS[1:])
@@ -79,3 +87,16 @@ def test_the_sample_of_a_70b_model_fits_one_card(gib):
     assert (shape.hidden_size, shape.head_size) == (8192, 128)
     engine, references = 18, 2 + 4 + 4 + 4  # bytes for each parameter
     assert (engine + references) * parameters.trained < 0.7 * gib * GIB
+
+
+def test_the_sample_has_the_jobs_kind_of_lora():
+    job = check_tolerance.job_of("tiny", [*QUICK, "model.layers=4"], DEVICE)
+    lora = Lora(4, 8.0, targets={"decoder.blocks.3.attention.qkv.2": (4, 8.0)}, tokens=(4000,))
+    job = Job.of(job.config, ModelFacts.of(replace(job.facts.blueprint, lora=lora), 1), job.hardware)
+    (found,) = check_tolerance.differences(job, DEVICE, 0, [check_tolerance.WHOLE_STEP]).values()
+    compared = {each.what for each in found}
+    assert {
+        "gradient of decoder.blocks.0.attention.qkv.lora_a_2",
+        "gradient of embedding.lora_rows",
+    } <= compared
+    assert worst(*found).ratio < 0.7

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -60,8 +61,9 @@ class Sample:
         length = max(config.data.seq_len, SHORTEST)
         shape = replace(shape, max_positions=max(shape.max_positions, length))
         # In every layer, since the job's own choice names blocks and tokens that the sample lacks.
-        lora = blueprint.lora and Lora(blueprint.lora.rank, blueprint.lora.alpha)
-        sample = cls(Blueprint(shape, lora=lora), plan.micro_batch, length)
+        if shape.activation == "relu":  # at its kink, honest rounding switches a gradient on or off
+            shape = replace(shape, activation="gelu")
+        sample = cls(Blueprint(shape, lora=_lora_of_sample(blueprint, shape)), plan.micro_batch, length)
         while (smaller := sample._cut_down(plan, budget)) != sample:
             sample = smaller
         return sample
@@ -89,6 +91,15 @@ class Sample:
 
     def _with(self, shape: GPTConfig) -> "Sample":
         return replace(self, blueprint=replace(self.blueprint, architecture=shape))
+
+
+def _lora_of_sample(blueprint: Blueprint, shape: GPTConfig) -> Lora | None:
+    """Each layer that the job adapts in some block, in every block. A user's class has other names."""
+    if (lora := blueprint.lora) is None:
+        return None
+    targets = {re.sub(r"^.*?\b\d+\.", "", name): size for name, size in (lora.targets or {}).items()}
+    tokens = (1, shape.vocab_size - 1) if lora.tokens else ()
+    return Lora(lora.rank, lora.alpha, targets=None if blueprint.target else targets or None, tokens=tokens)
 
 
 def _narrower(shape: GPTConfig) -> GPTConfig:

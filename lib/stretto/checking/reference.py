@@ -30,7 +30,8 @@ def build_sample(bench: Bench, **options: Any) -> GPT:
     """On the meta device."""
     blueprint, kind = bench.job.sample.blueprint, GPT if bench.job.facts.builtin else OwnClass
     model = kind(blueprint.architecture, group=bench.mesh.tp_group, device="meta", **options)
-    blueprint.adapt_blocks(model)
+    if blueprint.lora:
+        blueprint.lora.apply(model)
     return model
 
 
@@ -91,7 +92,7 @@ class Reference:
         if name not in self.weights:
             is_matrix, drawn = len(shard.shape) > 1, torch.empty_like(values, dtype=torch.float32)
             std = 0.5 * shard.shape[-1] ** -0.5 if is_matrix else 0.1
-            if "lora_b" in shard.name and (lora := self.bench.job.config.lora).alpha:
+            if "lora_b" in shard.name and (lora := self.bench.job.sample.blueprint.lora):
                 std *= lora.rank / lora.alpha
             replace(shard, std=std).draw(drawn, self.bench.seed)
             is_gain = not is_matrix and shard.name.endswith("weight")

@@ -12,6 +12,7 @@ from stretto.checking.report import report
 from stretto.comm.mesh import Mesh, gather
 from stretto.config import TrainConfig
 from stretto.hf import Pretrained
+from stretto.planning.adaptation import choose_modules
 from stretto.planning.blueprint import Blueprint, position_limit, tokenizer_of
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
@@ -54,6 +55,6 @@ def _blueprint(config: TrainConfig) -> Blueprint:
     if not config.model.pretrained:
         return Blueprint.of(config, tokenizer_of(config))
     # Training would also read the tokenizer, and some weights to choose rows for LoRA.
-    base, lora = Pretrained(config.model.pretrained), config.lora
+    base = Pretrained(config.model.pretrained)
     shape = replace(base.config, **config.model.given())
-    return Blueprint(shape, lora=(lora.rank, lora.alpha or 2.0 * lora.rank) if lora.rank else None)
+    return Blueprint(shape, lora=choose_modules(config, shape, base) if config.lora.rank else None)
