@@ -235,3 +235,11 @@ def test_advice_on_sizes_works_when_followed(tune, template, tmp_path):
     keys += re.findall(r"Set (model.vocab_size=\d+)", tune("run", *keys, refused=True))
     keys += re.findall(r"or (model.max_positions=\d+)", tune("run", *keys, refused=True))
     tune("run", *keys)
+
+
+def test_lora_has_a_higher_default_rate_and_a_stored_run_keeps_its_own(tune, template, tmp_path):
+    base = f"model.pretrained={make_base(tmp_path / 'base', 259, template=template)}"
+    assert "peak 5e-05" in tune("all", base, "dry_run=true")
+    assert "peak 0.0005" in tune("run", base, "lora.rank=2", "dry_run=true")
+    tune("run", base, "lora.rank=2", "optim.lr=5e-5")
+    assert "peak 5e-05" in tune("run", base, "lora.rank=2", "train.steps=2")

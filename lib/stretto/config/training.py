@@ -62,7 +62,7 @@ class StepConfig(PassConfig):
 
 @dataclass
 class OptimConfig:
-    lr: float = option(3e-4, "the peak learning rate")
+    lr: float | None = option(3e-4, "the peak learning rate; null: 5e-5, or 5e-4 with LoRA")
     betas: list[float] = option([0.9, 0.95], "decay of AdamW's two averages")
     eps: float = option(1e-8, "added to the denominator of AdamW's update")
     weight_decay: float = option(0.1, "on matrices, never on norms and biases")
@@ -80,7 +80,7 @@ class OptimConfig:
 
     def __post_init__(self) -> None:
         rules = {
-            "lr": (0 <= self.lr < math.inf, "0 or more"),
+            "lr": (self.lr is None or 0 <= self.lr < math.inf, "0 or more"),
             "betas": (
                 len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
                 "two numbers from 0 to below 1, such as [0.9,0.95]",

@@ -10,12 +10,24 @@ from stretto.data import Rows, Tokenizer, prepare
 from stretto.planning.blueprint import Blueprint, position_limit, tokenizer_of
 from stretto.training import run_folder
 
+FINE_TUNING_RATE = 5e-5
+LORA_RATE = 5e-4  # its update starts at zero, and needs about ten times the rate of all weights
+
 
 class Inputs:
     """Data is read when it is first needed, so that a mistake in another key is reported at once."""
 
     def __init__(self, config: TrainConfig, stored: dict[str, Any] | None, today: date | None = None) -> None:
         """`stored` is the info of one of the run's checkpoints, and `today` the date that templates see."""
+        if config.optim.lr is None:
+            lr = (
+                stored["config"]["optim"]["lr"]
+                if stored
+                else LORA_RATE
+                if config.lora.rank
+                else FINE_TUNING_RATE
+            )
+            config = replace(config, optim=replace(config.optim, lr=lr))
         self.config, self.stored, self.today = config, stored, today
         self._stored_blueprint = Blueprint.from_json(stored["blueprint"]) if stored else None
         self.tokenizer: Tokenizer = tokenizer_of(config, self._stored_blueprint)

@@ -9,6 +9,7 @@ from stretto.planning.length import default_warmup
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     """The rate of step `step` of `steps`, counted from 1: it peaks at step `warmup` and ends at `steps`."""
+    assert config.lr is not None
     start = decay_start(config, steps)
     if step <= start:
         peak = _peak(config, steps)

@@ -129,7 +129,8 @@ def describe_run(config: TrainConfig, blueprint: Blueprint, rows: Rows) -> dict[
 
 
 def check_same_keys(folder: str, saved: dict[str, Any], fixed: dict[str, Any]) -> None:
-    before = saved["fixed"]
+    # A key that came after the run began had the value that its blueprint implies.
+    before = Blueprint.from_json(saved["blueprint"]).keys() | saved["fixed"]
     changes = [
         f"{key} was {before[key]} and is now {value}"
         for key, value in json.loads(json.dumps(fixed)).items()
