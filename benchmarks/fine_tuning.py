@@ -1,6 +1,6 @@
 """Fine-tunes SmolLM2-135M with LoRA from a ShareGPT file, and asks the exports in transformers and peft.
 
-    python -m benchmarks.fine_tuning [--cases instruct base] [--conversations 400] [key=value ...]
+    python -m benchmarks.fine_tuning [--cases instruct base] [--conversations 800] [key=value ...]
 
 The conversations, written by this script, teach one form of answer. An export passes a held-out question
 if it answers in that form and stops by itself. Any key=value goes to stretto.train.
@@ -71,7 +71,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--conversations", type=int, default=400)
+    parser.add_argument("--conversations", type=int, default=800)
     parser.add_argument("--folder", type=Path, help="keep the data, runs and exports here")
     options, keys = parser.parse_known_args()
     lines, passed = ["| Model | Export | Right | Stops | First answer |", "|---|---|---|---|---|"], True
