@@ -57,13 +57,14 @@ class Adapter:
     def __init__(self, path: str, folder: Path) -> None:
         self.path, self.folder = path, folder
         self.settings = settings = files.read_json(folder / files.ADAPTER_CONFIG)
-        for key, allowed in {
+        supported: dict[str, tuple[object, ...]] = {
             "peft_type": ("LORA",),
             "task_type": (None, "CAUSAL_LM"),
             "bias": (None, "none"),
             "init_lora_weights": (None, *_PLAIN_STARTS),
             **dict.fromkeys(_VARIANTS, (None, False, [], {})),
-        }.items():
+        }
+        for key, allowed in supported.items():
             if settings.get(key) not in allowed:
                 raise self.unsupported(f"{key}={settings.get(key)!r}")
         self.rank: int = settings.get("r", 8)

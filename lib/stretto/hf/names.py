@@ -35,7 +35,7 @@ class Names:
 
     def targets(self, names: Iterable[str]) -> list[str]:
         """The layers and parts of layers for `lora.targets`. A layer named in full is adapted as one."""
-        chosen = set()
+        chosen: set[str] = set()
         for name in names:
             if name == "all-linear":  # peft's word
                 chosen |= self.adaptable.keys()

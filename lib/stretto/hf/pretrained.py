@@ -155,7 +155,7 @@ class Pretrained:
     @cached_property
     def _factors(self) -> dict[str, Tensor]:
         """The adapter's factors, by their logical names."""
-        factors = {}
+        factors: dict[str, Tensor] = {}
         for module, update in self.adapter.updates.items() if self.adapter else ():
             path, part = self.names.places[module]
             stored, b = self._layout[f"{path}.weight"][part or 0], torch.empty_like(update.b)
@@ -180,8 +180,8 @@ class Pretrained:
         known = whole[span.start : span.stop]
         piece[: len(known)].copy_(known)
         if len(known) < len(span):
-            total = sum(rows.sum(0, dtype=torch.float64) for rows in whole.split(_ROWS_AT_A_TIME))
-            piece[len(known) :].copy_(total / len(whole))
+            sums = [rows.sum(0, dtype=torch.float64) for rows in whole.split(_ROWS_AT_A_TIME)]
+            piece[len(known) :].copy_(torch.stack(sums).sum(0) / len(whole))
         if self.adapter and stored.module in self.adapter.rows and stored.name.endswith(".weight"):
             for token, row in zip(*self.adapter.rows[stored.module], strict=True):
                 if token in span:

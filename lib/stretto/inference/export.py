@@ -7,6 +7,7 @@ from stretto.config import ExportConfig
 from stretto.data import DataConfig
 from stretto.errors import StrettoError
 from stretto.hf import GPT, export, files
+from stretto.hf.tensors import Read
 from stretto.inference.trained import Trained
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.plan import weight_dtype
@@ -26,6 +27,7 @@ def export_model(config: ExportConfig) -> None:
     _require_unused(Path(config.out).expanduser().resolve(), config, trained)
     shape, metadata = blueprint.architecture, [trained.metadata]
     base = None
+    read: Read
     if isinstance(weights, Saved):
         read = weights.read
         if shape.positions == "rope":  # servers refuse a prompt that is longer than this
