@@ -30,6 +30,12 @@ from tests.training.test_graphs import on_tape
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the faults are planted in the CPU's kernels")
 
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 BF16 = "train.precision=bf16"
 FUSED = ["attention: whole rows", "attention: packed", "attention: continuing slice", "attention: window"]
 LADDER = [check.name for check in checks.LADDER]
@@ -53,7 +59,7 @@ def test_a_small_gradient_cannot_hide_beside_large_ones():
         return large * 1000 + (small.detach() + slope * (small - small.detach())) / 1000
 
     found = compare_functions(lambda *x: layer(*x, 1.05), layer, inputs, torch.randn(64, 64).bfloat16())
-    assert {each.what for each in found if each.ratio > 1} == {"gradient of small"}
+    assert {each.what.split(",")[0] for each in found if each.ratio > 1} == {"gradient of small"}
 
 
 def test_one_wrong_token_cannot_hide_among_thousands():

@@ -47,6 +47,11 @@ def test_bf16_steps_pass_with_room_to_spare(overrides):
     assert nearest("tiny", [*QUICK, *overrides], 3, [check_tolerance.WHOLE_STEP]).ratio < 0.7
 
 
+def test_tensors_of_a_few_values_pass():
+    tiny_norms = ["model.qk_norm=true", "model.head_size=4", "model.layers=1", "data.seq_len=2"]
+    assert nearest("tiny", [*tiny_norms, "train.compile=false"], 8, [check_tolerance.WHOLE_STEP]).ratio < 1
+
+
 @pytest.mark.parametrize("preset", check_tolerance.PRESETS[1:])
 def test_every_presets_widths_pass(preset):
     names = "attention: whole rows", "norm"

@@ -50,7 +50,8 @@ def compare(what: str, fast: Tensor, plain: Tensor, exact: Tensor, floor: float)
         yield Difference(f"{what}, its shape", math.inf, floor)
     elif exact.numel():
         (whole, row), (plain_whole, plain_row) = _errors(fast, exact), _errors(plain, exact)
-        yield Difference(what, whole, min(WHOLE * plain_whole + floor, CEILING))
+        chance = 1 + 4 / math.sqrt(exact.numel())  # few values say less about the size of an error
+        yield Difference(what, whole, min(WHOLE * chance * plain_whole + floor, CEILING))
         yield Difference(f"{what}, worst row", row, WORST_ROW * plain_row + 4 * floor)
 
 
