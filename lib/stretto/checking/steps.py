@@ -21,8 +21,9 @@ from stretto.planning.plan import engine_options
 from stretto.training.engines import Engine, build_engine
 from stretto.training.graphs import WARM_UP
 
+RATE = 0.05
 # Without momentum or clipping, Adam's first moment is the gradient, and every engine shows that.
-OPTIM = OptimConfig(lr=0.05, betas=[0.0, 0.0], eps=1e-6, weight_decay=0.0, clip=0.0)
+OPTIM = OptimConfig(lr=RATE, betas=[0.0, 0.0], eps=1e-6, weight_decay=0.0, clip=0.0)
 LATE_REPLICA = 0.05  # seconds
 DRAWS = 200  # in search of a batch that has the reference's static shapes
 
@@ -61,7 +62,7 @@ def step(bench: Bench) -> Iterator[Finding]:
         hold_up(bench.device, LATE_REPLICA)
     with late_exchanges() if plan.exchange_overlap and not plan.graphs else nullcontext():
         loss = engine.accumulate(reference.batches, reference.scale)
-    norm = engine.step(OPTIM.lr)
+    norm = engine.step(RATE)
     grads = _whole(engine, "exp_avg")
     found = {LOSS: loss} | {f"gradient of {name}": grad for name, grad in grads.items()}
     yield from compare_all(found, reference.plain, reference.exact, FLOORS[plan.dtype])
@@ -119,7 +120,7 @@ def _compare_update(engine: Engine, before: Results, grads: Results, norm: Tenso
             name, weight = name_of(shard), shard.parameter.detach()
             grad = grads[name]
             squares += shard.owner * float(grad.square().sum())
-            exact = before[name] - OPTIM.lr * grad / (grad.abs() + OPTIM.eps)
+            exact = before[name] - RATE * grad / (grad.abs() + OPTIM.eps)
             yield from compare(f"updated {name}", weight, exact.to(weight.dtype), exact, FLOORS[weight.dtype])
     expected = norm.new_tensor(math.sqrt(host_sum(engine.mesh, squares)[0] / engine.mesh.replicas))
     yield from compare("norm of the gradient", norm, expected, expected, 1e-3)
