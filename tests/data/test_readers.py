@@ -121,7 +121,7 @@ def test_a_named_field_outranks_default_ones(tmp_path):
         ("a.json", b'{"data": [{"text": "a"}]}', r", line 1: expected .* found \['data'\]"),
         ("a.jsonl", b"", " is empty"),
         ("a.jsonl", b'\n{"text": "a"}\n\n{"text": "b', ", line 4, column 10: invalid JSON"),
-        ("a.jsonl", b'{"text": 7}', ", line 1: the field 'text' must be a string, not 7"),
+        ("a.jsonl", b'{"text": 7.5}', ", line 1: the field 'text' must be a string, not 7.5"),
         ("a.jsonl", b'{"text": "\\ud83d"}', ", line 1: .* surrogate"),
         ("a.jsonl", b'{"text": "a", "Text": "b"}', ", line 1: there are two fields called 'text'"),
         ("a.jsonl", b'{"prompt": "a"}', ", line 1: expected .*data.completion_field"),

@@ -113,10 +113,61 @@ def test_alpaca_without_a_template_has_a_plain_layout(tmp_path):
     assert trained(tmp_path, None, record, **named) == ["<s>S\n\nAdd\n\n1 2⟦3</s>⟧"]
 
 
-def test_text_outranks_alpaca_and_the_summary_says_how_to_change_that(tmp_path):
-    record = {"instruction": "q", "output": "a", "text": "q a"}
-    assert "data.text_field=''" in summary(tmp_path, record)
-    assert trained(tmp_path, t.CALL_OR_TEXT, record, text_field="") == [QA]
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"instruction": "q", "input": "", "output": "a"},
+        {"instruction": "q", "context": "", "response": "a"},
+        {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
+    ],
+    ids=["alpaca", "dolly", "sharegpt"],
+)
+def test_a_question_and_its_answer_outrank_their_rendering_as_text(tmp_path, record):
+    record = record | {"text": "q a"}
+    unanswered = {"instruction": "why", "output": "", "text": "### Instruction: why ### Response:"}
+    assert trained(tmp_path, t.CALL_OR_TEXT, record, unanswered) == [QA]
+    assert trained(tmp_path, t.CALL_OR_TEXT, record, kind="text") == ["<s>⟦q a</s>⟧"]
+
+
+def test_ids_outrank_text_only_for_their_masks(tmp_path):
+    masked = {"text": "xy", "input_ids": [64, 65, 66], "labels": [-100, -100, 66]}
+    unmasked = {"text": "xy", "input_ids": [64, 65, 66]}
+    assert trained(tmp_path, None, masked, unmasked) == ["<s>⟦xy</s>⟧", "ab⟦c⟧"]
+    assert trained(tmp_path, None, unmasked, kind="input_ids") == ["a⟦bc⟧"]
+
+
+def test_the_other_names_for_a_system_message_and_an_input_are_honoured(tmp_path):
+    dolly = {"system_prompt": "S", "instruction": "Add", "context": "1 2", "response": 3}
+    alpaca = {"system": "S", "instruction": "Add", "input": "1 2", "output": "3"}
+    assert trained(tmp_path, t.CHATML, dolly) == trained(tmp_path, t.CHATML, alpaca)
+
+
+def test_any_two_fields_can_go_through_the_template_as_the_messages_advise(tmp_path):
+    record, names = (
+        {"question": "q", "answer": "a"},
+        {"prompt_field": "question", "completion_field": "answer"},
+    )
+    with pytest.raises(StrettoError, match=r"data\.kind=alpaca"):
+        trained(tmp_path, t.CALL_OR_TEXT, record)
+    assert trained(tmp_path, t.CALL_OR_TEXT, record, kind="alpaca", **names) == [QA]
+    pair = {"prompt": "q", "completion": "a"}
+    assert "without the chat template (data.kind=alpaca" in summary(tmp_path, pair)
+    assert trained(tmp_path, t.CALL_OR_TEXT, pair, kind="alpaca") == [QA]
+    with pytest.raises(StrettoError, match=r"data\.kind=chat is unknown"):
+        trained(tmp_path, None, pair, kind="chat")
+
+
+def test_a_prompt_that_the_completion_repeats_is_asked_once(tmp_path):
+    records = [{"prompt": prompt, "chosen": [Q, assistant("a")]} for prompt in ("q", [Q])]
+    assert trained(tmp_path, t.CALL_OR_TEXT, *records, completion_field="chosen") == [QA, QA]
+
+
+def test_an_answer_that_is_labelled_bad_is_not_learnt(tmp_path):
+    good = [{"prompt": "q", "completion": "a", "label": label} for label in (True, 0, "x")]
+    assert len(trained(tmp_path, None, *good, {"text": "t", "label": False})) == 4
+    for bad in (good[0] | {"label": False}, {"messages": [Q, assistant("a")], "kto_tag": "False"}):
+        with pytest.raises(StrettoError, match=r"line 4: .* is false"):
+            trained(tmp_path, t.CHATML, *good, bad)
 
 
 def test_tokenised_ids_are_used_as_they_are(tmp_path):

@@ -21,6 +21,7 @@ from tests.data.templates import assistant, call, tokenizer_with, tool, trained,
 Q = user("q")
 CALL = call("f", {"x": "é"})
 RESULT = {"role": "tool", "content": "s"}  # a letter that every template writes anyway
+ONLY_TURNS = t.TOOLS.replace("'system', 'user', 'assistant', 'tool'", "'user', 'assistant'")
 
 
 @pytest.mark.parametrize(
@@ -32,8 +33,8 @@ RESULT = {"role": "tool", "content": "s"}  # a letter that every template writes
         (t.CHATML, {"messages": [Q, assistant("a")], "tools": [tool("s")]}, "tools, .*system message"),
         (t.CALL_OR_TEXT, [Q, assistant("a", tool_calls=[CALL])], "text beside the tool calls"),
         (t.CHANNELS, [Q, assistant("", tool_calls=[CALL, CALL])], "second tool call .*answer of its own"),
-        (t.TOOLS, [{"role": "developer", "content": "s"}, Q, assistant("a")], "text of message 1 .*'system'"),
-        (t.TOOLS, [Q, RESULT | {"role": "ipython"}, assistant("a")], "text of message 2"),
+        (ONLY_TURNS, [{"role": "developer", "content": "s"}, Q, assistant("a")], "text of message 1 .*Move"),
+        (ONLY_TURNS, [Q, RESULT | {"role": "ipython"}, assistant("a")], "text of message 2 .*role to 'user'"),
         (t.REASONING, [Q, assistant("first <think>r</think>a")], "text around the think tags"),
         (t.CHATML.replace("m.content", "m.content[:20]"), [Q, assistant("a" * 21)], "text of message 2"),
         (t.CHATML.replace("m.content", "m.content[:20]"), [user("q" * 21), assistant("a")], "text of mes"),

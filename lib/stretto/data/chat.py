@@ -6,7 +6,7 @@ An answer is what the template adds to the prompt that generation would have bee
 
 import datetime
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any
 
@@ -95,14 +95,14 @@ class ChatTemplate:
         try:
             messages = [self._escape(message) for message in chat.messages]
             tools = self._escapers[1].escape(chat.tools) if chat.tools else None
-            build = (tools is not None, *map(build_of, messages))
-            documents = self._documents(
-                messages, tools, escaped=(messages, tools) != (chat.messages, chat.tools)
-            )
+            variables = self._escapers[1].escape(chat.variables) if chat.variables else {}
+            build = (tools is not None, tuple(variables), *map(build_of, messages))
+            escaped = (messages, tools, variables) != (chat.messages, chat.tools, chat.variables)
+            documents = self._documents(messages, tools, variables, escaped=escaped)
             if build not in self._checked:
                 # The real texts were found, but a short one might have been there by chance.
                 stand_ins = [stand_in(message, index) for index, message in enumerate(messages)]
-                self._documents(stand_ins, tools and [wrapped(TOOL)], every_role=True)
+                self._documents(stand_ins, tools and [wrapped(TOOL)], variables, every_role=True)
                 if len(self._checked) >= BUILDS:
                     self._checked.clear()
                 self._checked.add(build)
@@ -118,10 +118,11 @@ class ChatTemplate:
         self,
         messages: list[Message],
         tools: list[Tool] | None,
+        variables: dict[str, Any],
         escaped: bool = False,
         every_role: bool = False,
     ) -> list[Marked]:
-        adapted = [self.dialect.message(message) for message in messages]
+        adapted = self.dialect.messages(messages)
         given_tools = self.dialect.tools(tools) if tools else None
         documents: list[Marked] = []
         size = unchecked = 0
@@ -129,7 +130,7 @@ class ChatTemplate:
             if not is_trained(message, index):
                 continue
             try:
-                prompt, answer = self._turn(adapted[:index], adapted[index], given_tools)
+                prompt, answer = self._turn(adapted[:index], adapted[index], given_tools, variables)
             except StrettoError as error:
                 raise _TurnError(index, error) from None
             if escaped:
@@ -152,14 +153,16 @@ class ChatTemplate:
                 )
         return documents
 
-    def _turn(self, history: list[Message], message: Message, tools: list[Tool] | None) -> tuple[str, str]:
+    def _turn(
+        self, history: list[Message], message: Message, tools: list[Tool] | None, variables: dict[str, Any]
+    ) -> tuple[str, str]:
         """The prompt before an answer, and the answer."""
         thinking, content = has_reasoning(message), message["content"] or ""
         hide = "<" in content and CLOSE in content and self.dialect.strips_reasoning
         if hide:
             message = message | {"content": content.replace(CLOSE, HIDDEN_CLOSE)}
         switch = (thinking or hide) and (REASONING in message or self.dialect.knows_reasoning)
-        prompt, shared, answer = self._split(history, message, tools, switch)
+        prompt, shared, answer = self._split(history, message, tools, switch, variables)
         if not thinking and not hide:
             return shared, self._close(answer)
         if prompt.rstrip().endswith(OPEN):
@@ -172,10 +175,15 @@ class ChatTemplate:
         return shared, self._close(answer.replace(HIDDEN_CLOSE, CLOSE) if hide else answer)
 
     def _split(
-        self, history: list[Message], message: Message, tools: list[Tool] | None, thinking: bool
+        self,
+        history: list[Message],
+        message: Message,
+        tools: list[Tool] | None,
+        thinking: bool,
+        variables: dict[str, Any],
     ) -> tuple[str, str, str]:
         """The generation prompt, as much of it as a transcript has too, and what follows there."""
-        render = self.renderer.render
+        render = partial(self.renderer.render, variables=variables) if variables else self.renderer.render
         prompt = render(history, tools, True, thinking)
         transcript = render([*history, message], tools, False, thinking)
         if transcript.startswith(prompt):

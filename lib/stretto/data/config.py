@@ -11,6 +11,7 @@ from stretto.errors import StrettoError
 from stretto.runtime.options import option
 
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet")
+KINDS = ("messages", "completion", "sharegpt", "alpaca", "input_ids", "text")
 
 Texts = Annotated[Any, "a text or a list of them"]  # OmegaConf has no unions that hold a list
 
@@ -42,6 +43,9 @@ class DataConfig:
     cache_dir: str | None = option(
         None, "where tokenised data is kept; null: $STRETTO_CACHE or ~/.cache/stretto"
     )
+    kind: str | None = option(
+        None, "messages, completion, sharegpt, alpaca, input_ids or text; null: by each record's fields"
+    )
     text_field: str = option("text", "the field that holds plain text")
     prompt_field: str = option("prompt", "the field that holds a prompt, which is not trained on")
     completion_field: str = option("completion", "the field that holds the prompt's completion")
@@ -61,6 +65,8 @@ class DataConfig:
             raise StrettoError(f"data.seq_len={self.seq_len} leaves no room for a target. Use 2 or more.")
         if self.format not in (None, *FORMATS):
             raise StrettoError(f"data.format={self.format} is unknown. Use one of {', '.join(FORMATS)}.")
+        if self.kind not in (None, *KINDS):
+            raise StrettoError(f"data.kind={self.kind} is unknown. Use one of {', '.join(KINDS)}.")
         if len(self.delimiter) != 1:
             raise StrettoError(
                 f"data.delimiter={self.delimiter!r} must be one character. For tabs, set data.format=tsv."

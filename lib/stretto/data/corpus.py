@@ -11,9 +11,10 @@ from stretto.data import cache, row_length
 from stretto.data.config import DataConfig
 from stretto.data.documents import write_documents
 from stretto.data.holdout import Holdout
-from stretto.data.records import Record, normal
+from stretto.data.records import Record
 from stretto.data.sources import Source, reading
 from stretto.data.tokenizer import Tokenizer
+from stretto.data.values import normal
 from stretto.errors import StrettoError
 
 # Raise this with any change that gives some file other tokens. New runs then tokenise anew, while a stored
@@ -25,7 +26,7 @@ def reading_keys(config: DataConfig) -> dict[str, Any]:
     """The keys that say how a file becomes records."""
     fields = ("messages_field", "prompt_field", "completion_field", "text_field")
     names = {key: normal(getattr(config, key)) for key in fields}
-    return names | {"encoding": config.encoding, "delimiter": config.delimiter, "quoted": config.quoted}
+    return names | {key: getattr(config, key) for key in ("kind", "encoding", "delimiter", "quoted")}
 
 
 def identities(sources: list[Source]) -> list[str]:

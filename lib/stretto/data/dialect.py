@@ -1,5 +1,6 @@
 """Finds out by trial how a chat template wants reasoning and tool calls, and hands them over that way."""
 
+import hashlib
 import itertools
 import json
 import re
@@ -25,6 +26,11 @@ TOOL = {
     "description": "d",
     "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}},
 }
+# Roles that only some models know, and what they are to the others.
+USUAL_ROLES = {"developer": "system", "ipython": "tool"}
+RESULT_TAG = "<tool_response>"
+WRAPPED_RESULT = re.compile(rf"{RESULT_TAG}(.*)</tool_response>\s*", re.DOTALL)
+SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 class CallForm(NamedTuple):
@@ -36,12 +42,20 @@ class CallForm(NamedTuple):
 class Dialect:
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
+        self._source = str(renderer.tokenizer.chat_template)
 
-    def message(self, message: Message) -> Message:
-        """The message as the template wants it."""
-        content, reasoning = message["content"], message.get(REASONING)
-        if message["role"] != "assistant":
-            return message
+    def messages(self, messages: list[Message]) -> list[Message]:
+        """The messages as the template wants them."""
+        if self._needs_short_ids:
+            messages = _with_short_ids(messages)
+        return [message if message["role"] == "user" else self._message(message) for message in messages]
+
+    def _message(self, message: Message) -> Message:
+        role, content, reasoning = message["role"], message["content"], message.get(REASONING)
+        if role == "tool" and (found := WRAPPED_RESULT.fullmatch(content)) and RESULT_TAG in self._source:
+            return message | {"content": found[1].strip("\n")}  # the template writes these tags itself
+        if role != "assistant":
+            return message | {"role": USUAL_ROLES[role]} if role in self._unknown_roles else message
         if reasoning is None and "<" in content and CLOSE in content and self._wants_reasoning_apart:
             if found := LEADING_THOUGHT.match(content):
                 reasoning, content = found[1].strip("\n"), found[2].lstrip("\n")
@@ -70,6 +84,20 @@ class Dialect:
     def knows_reasoning(self) -> bool:
         """Whether reasoning is more to the template than any other text."""
         return self.strips_reasoning or self._reads_reasoning[False]
+
+    @cached_property
+    def _unknown_roles(self) -> set[str]:
+        """Those that it never names, and so would drop, or write although the model has not seen them."""
+        return {role for role in USUAL_ROLES if not re.search(rf"""['"]{role}\\?['"]""", self._source)}
+
+    @cached_property
+    def _needs_short_ids(self) -> bool:
+        """Whether it refuses a call unless its id has nine letters and digits, as Mistral's do."""
+        short, long = (
+            self._try(**_in_form({"content": "", "tool_calls": [call]}, self._call_form))
+            for call in (CALL, CALL | {"id": "call_0123456789abcdef"})
+        )
+        return bool(short) and not long
 
     @cached_property
     def _reads_reasoning(self) -> tuple[bool, bool]:
@@ -126,6 +154,32 @@ def has_reasoning(message: Message) -> bool:
 def _inline(reasoning: str, content: str) -> str:
     thought = reasoning.strip("\n")
     return f"{OPEN}\n{thought}\n{CLOSE}\n\n{content}"
+
+
+def _with_short_ids(messages: list[Message]) -> list[Message]:
+    """Calls and their results, with ids of nine characters. Results without one go by the calls' order."""
+    result: list[Message] = []
+    waiting: list[str] = []
+    for index, message in enumerate(messages):
+        if "tool_calls" in message:
+            seed = f"{messages[index - 1]['content']} {index}"
+            calls = [
+                call | {"id": _short_id(call.get("id") or f"{seed} {number}")}
+                for number, call in enumerate(message["tool_calls"])
+            ]
+            waiting = [call["id"] for call in reversed(calls)]
+            result.append(message | {"tool_calls": calls})
+        elif message["role"] in ("tool", "ipython") and (waiting or "tool_call_id" in message):
+            in_order = waiting.pop() if waiting else None
+            result.append(message | {"tool_call_id": _short_id(message.get("tool_call_id", in_order))})
+        else:
+            result.append(message)
+    return result
+
+
+def _short_id(given: object) -> str:
+    text = str(given)
+    return text if SHORT_ID.fullmatch(text) else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
 
 
 def _in_form(message: Message, form: CallForm) -> Message:

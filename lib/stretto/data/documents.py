@@ -13,7 +13,7 @@ import numpy as np
 from stretto.data.chat import ChatTemplate
 from stretto.data.messages import is_blank
 from stretto.data.passages import LEAD, Passage, passages_of
-from stretto.data.records import Chat, Record, Text, Tokens
+from stretto.data.records import Chat, Completion, Record, Tokens
 from stretto.data.tokenizer import Tokenizer
 from stretto.errors import StrettoError
 
@@ -89,9 +89,11 @@ def _passages(
             meta["unused"] += 1
             continue
         meta["kinds"][record.kind] += 1
-        if isinstance(record, Text | Chat) and record.note:
-            meta["notes"][record.note] += 1
+        if isinstance(record, Completion) and template:
+            meta["notes"]["joined without the chat template (data.kind=alpaca applies it)"] += 1
         if isinstance(record, Chat):
+            if record.note:
+                meta["notes"][record.note] += 1
             for message in record.messages:
                 meta["blank_answers"] += message["role"] == "assistant" and is_blank(message)
 

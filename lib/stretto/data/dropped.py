@@ -18,11 +18,9 @@ REMEDIES = {
     "second tool call": "Give each call an answer of its own",
     "text beside the tool calls": "Remove that text",
     "reasoning": "Remove the reasoning",
-    "text around the think tags": f"Begin the answer with {OPEN}, or give its reasoning as {REASONING!r}",
-    "system": "Move its text into the first 'user' message",
-    "developer": "Change its role to 'system', or move its text into the first 'user' message",
-    "tool": "Change its role to 'user'",
-    "ipython": "Change its role to 'tool' or 'user'",
+    "text around the think tags": f"Give the reasoning as {REASONING!r} and only the answer as 'content'",
+    **dict.fromkeys(["system", "developer"], "Move its text into the first 'user' message"),
+    **dict.fromkeys(["tool", "ipython"], "Change its role to 'user'"),
 }
 
 

@@ -9,17 +9,18 @@ import json
 from typing import Any
 
 from stretto.data.tools import Tool, read_calls
-from stretto.data.values import MAX_RECORD, as_flag, as_text, is_empty, normal, too_large, unquote
+from stretto.data.values import MAX_RECORD, as_flag, as_structs, as_text, is_empty, normal, too_large, unquote
 from stretto.errors import StrettoError
 
 Message = dict[str, Any]
 
 MAX_MESSAGES = 1000  # the template is rendered up to each answer, which takes time by the square
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+CALLERS = ("function_call", "tool_call")  # roles whose content is a call
 OTHER_ROLE_NAMES = {
-    **dict.fromkeys(["human"], "user"),
-    **dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
+    **dict.fromkeys(["human", "prompter"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "bot", "ai", *CALLERS], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool"),
 }
 REASONING = "reasoning_content"
 REASONING_KEYS = (REASONING, "thinking", "reasoning")
@@ -34,6 +35,8 @@ def read_messages(items: list[Any], tools: list[Tool], place: str) -> list[Messa
             f"{place}: a conversation may hold at most {MAX_MESSAGES:,} messages, and this one has "
             f"{len(items):,}. Split it."
         )
+    if items and _shows_table(items[0]):
+        items = as_structs(items)
     messages, size = [], 0
     for item in items:
         message = _message(item, tools, place)
@@ -43,6 +46,11 @@ def read_messages(items: list[Any], tools: list[Tool], place: str) -> list[Messa
     if size > MAX_RECORD:
         raise too_large(place)
     return messages
+
+
+def _shows_table(item: Any) -> bool:
+    """Only a table gives a question a null for its calls. The calls' arguments have then gained nulls too."""
+    return type(item) is dict and item.get("tool_calls", ()) is None and item.get("role") != "assistant"
 
 
 def is_message(value: Any) -> bool:
@@ -70,13 +78,16 @@ def _message(given: Any, tools: list[Tool], place: str) -> Message:
     content = value if is_empty(content) and value is not None else content
     others = {key: value for key, value in values.items() if not is_empty(value)}
 
-    speaker = normal(as_text(_take(others, "role", "from"), "role", place))
+    speaker = normal(as_text(_take(others, "role", "from"), "role", place)).replace("-", "_")
     role = OTHER_ROLE_NAMES.get(speaker, speaker)
     if role not in ROLES:
         raise StrettoError(f"{place}: the role {speaker!r} is unknown. Use one of {', '.join(ROLES)}.")
     calls = _take(others, "tool_calls", "function_call")
-    if speaker == "function_call" and calls is None:
+    if speaker in CALLERS and calls is None:
         calls, content = content, None
+    if role == "assistant" and isinstance(content, list) and (thoughts := list(filter(_is_thought, content))):
+        others[REASONING] = "".join(_content(part.get("thinking"), role, place) for part in thoughts)
+        content = [part for part in content if not _is_thought(part)]
     message: Message = {"role": role, "content": _content(content, role, place)}
     if refusal := as_text(others.pop("refusal", None), "refusal", place):
         message["content"] += refusal
@@ -92,6 +103,10 @@ def _message(given: Any, tools: list[Tool], place: str) -> Message:
     return others | message
 
 
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
+
+
 def _take(values: dict[str, Any], *names: str) -> Any:
     """Removes all of these synonyms, and returns the value of the first."""
     found = [values.pop(name) for name in names if name in values]
@@ -99,7 +114,7 @@ def _take(values: dict[str, Any], *names: str) -> Any:
 
 
 def _content(value: Any, role: str, place: str) -> str:
-    if isinstance(value, str) or is_empty(value):
+    if type(value) in (str, int) or is_empty(value):
         return as_text(value, "content", place)
     parts = value if isinstance(value, list) else [value]
     if all(isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in parts):

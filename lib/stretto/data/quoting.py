@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from stretto.data.records import MAX_RECORD
+from stretto.data.values import MAX_RECORD
 from stretto.errors import StrettoError
 
 # What makes some program quote a cell. Spreadsheets quote commas and semicolons even between tabs.

@@ -19,7 +19,8 @@ from typing import IO, Any
 from stretto.data import strict_json
 from stretto.data.config import DataConfig
 from stretto.data.quoting import is_quoted
-from stretto.data.records import MAX_RECORD, Fields, Record, Text, normal, too_large
+from stretto.data.records import Fields, Record, Text
+from stretto.data.values import MAX_RECORD, normal, too_large
 from stretto.errors import StrettoError
 
 BLOCK = 2**16  # characters of a text file read at a time

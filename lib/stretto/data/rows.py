@@ -14,13 +14,12 @@ from stretto.data import cache
 from stretto.data.checksums import unusable
 from stretto.data.documents import DOCUMENT, MASKED, TOKEN, describe_records
 from stretto.data.packing import PIECE, ROW, write_rows
+from stretto.data.values import IGNORED
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Order = Callable[[int, int], np.ndarray]  # the indices of the rows from one position up to another
-
-IGNORED = -100
 
 
 @dataclass

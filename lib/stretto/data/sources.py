@@ -14,10 +14,18 @@ from tqdm import tqdm
 from stretto.data import cache, readers
 from stretto.data.config import DataConfig
 from stretto.data.listing import count_links, files_named
-from stretto.data.records import Fields, Record, Text, normal
+from stretto.data.records import Fields, Record, Text
+from stretto.data.values import normal
 from stretto.errors import StrettoError
 
 Advance = Callable[[int], object]  # a progress bar's `update`
+
+# The `datasets` library writes these beside the data.
+DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+CONVERSIONS = {
+    ".arrow": "Convert it with datasets.load_from_disk(...).to_parquet(...).",
+    **dict.fromkeys([".xlsx", ".xls", ".ods"], "Save the sheet as CSV UTF-8."),
+}
 
 
 @dataclass
@@ -72,7 +80,8 @@ def find_sources(config: DataConfig, split: str) -> Found:
 
 
 def is_data(path: Path, config: DataConfig) -> bool:
-    return bool(config.format or readers.format_of(path))
+    is_state = path.name == "state.json" and path.with_name("dataset_info.json").exists()
+    return bool(config.format or (readers.format_of(path) and path.name not in DESCRIPTIONS and not is_state))
 
 
 def _files(name: str, config: DataConfig, split: str) -> tuple[list[Path], list[Path]]:
@@ -88,9 +97,11 @@ def _files(name: str, config: DataConfig, split: str) -> tuple[list[Path], list[
         raise StrettoError(f"data.{split}: {name} does not exist. Relative paths start at {Path.cwd()}.")
     files = [path for path in found if is_data(path, config)]
     if not files:
+        conversions = (CONVERSIONS[path.suffix] for path in found if path.suffix in CONVERSIONS)
+        remedy = next(conversions, "For other names, set data.format.")
         raise StrettoError(
             f"data.{split}: {name} has no file whose name ends in {', '.join(readers.SUFFIXES)} (perhaps "
-            f"followed by {', '.join(readers.DECOMPRESS)}). For other names, set data.format."
+            f"followed by {', '.join(readers.DECOMPRESS)}). {remedy}"
         )
     return files, [path for path in found if not is_data(path, config)]
 

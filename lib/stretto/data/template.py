@@ -21,17 +21,26 @@ class Renderer:
         self._compiled: dict[bool, tuple[Any, dict[str, Any]]] = {}  # some have another template for tools
 
     def render(
-        self, messages: list[Message], tools: list[Tool] | None, prompt: bool = False, thinking: bool = False
+        self,
+        messages: list[Message],
+        tools: list[Tool] | None,
+        prompt: bool = False,
+        thinking: bool = False,
+        variables: dict[str, Any] | None = None,
     ) -> str:
         """With `prompt`, an answer is opened at the end. `thinking` turns on a model's optional reasoning."""
         try:
             template, constants = self._compiled.get(tools is not None) or self._compile(tools)
-            variables = {**constants, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
+            known = constants | variables if variables else constants
+            variables = {**known, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
             if thinking:
                 variables |= {"enable_thinking": True, "thinking": True}
             return "".join(template.root_render_func(template.new_context(variables, shared=True)))
         except Exception as error:  # a template is a program, and may raise anything
-            raise StrettoError(f"The tokenizer's chat template failed: {error}") from None
+            raise StrettoError(
+                f"The tokenizer's chat template failed: {error}\nChange the conversation to suit it, or set "
+                "data.chat_template to another template (a file, or a model's hub id)."
+            ) from None
 
     def _compile(self, tools: list[Tool] | None) -> tuple[Any, dict[str, Any]]:
         # This private function is the only way to transformers' sandbox. Tests compare the results.

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from typing import Any
 
 from stretto.data import strict_json
@@ -9,10 +10,25 @@ from stretto.errors import StrettoError
 
 MAX_RECORD = 2**24  # characters
 FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+IGNORED = -100  # the label of a token that is not a target
+# Where NumPy's way to print arrays differs from a Python literal. Strings are matched only to skip them.
+NUMPY_NOTATION = re.compile(
+    r"""(?P<string>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)"""
+    r"|(?P<gap>(?<=[\d}\])])\s++(?=[-\d{\[]|array\())"
+    r"|(?P<wrapper>array(?=\()|,\s*+dtype=\w+)"
+    r"|(?P<nan>\bnan\b)"
+)
 
 
 class Struct(dict[str, Any]):
     """An object from an Arrow column, which has a null for each key that only other rows have."""
+
+
+def as_structs(value: Any) -> Any:
+    """A JSON value that came from such a column, with each of its objects marked."""
+    if isinstance(value, dict):
+        return Struct({key: as_structs(item) for key, item in value.items()})
+    return [as_structs(item) for item in value] if isinstance(value, list) else value
 
 
 def too_large(place: str) -> StrettoError:
@@ -44,6 +60,8 @@ def as_text(value: Any, name: str, place: str) -> str:
     if not isinstance(value, str):
         if is_empty(value):
             return ""
+        if type(value) is int:  # as a spreadsheet's cell "42" is exported
+            return str(value)
         raise StrettoError(f"{place}: the field {name!r} must be a string, not {value!r:.60}.")
     if len(value) > MAX_RECORD:
         raise too_large(place)
@@ -77,7 +95,7 @@ def as_list(value: Any, name: str, place: str) -> list[Any]:
 
 
 def unquote(value: Any, place: str) -> Any:
-    """What a string holds as JSON, or as the Python literal that pandas writes to CSV; else the value."""
+    """What a string holds as JSON, or as pandas and datasets write lists to CSV; else the value."""
     if not isinstance(value, str):
         return value
     try:
@@ -88,6 +106,10 @@ def unquote(value: Any, place: str) -> Any:
         if not value.startswith(("[", "{")):
             return value
     try:
-        return json.loads(json.dumps(ast.literal_eval(value)))
+        return json.loads(json.dumps(ast.literal_eval(NUMPY_NOTATION.sub(_as_python, value))))
     except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
         return value
+
+
+def _as_python(found: re.Match[str]) -> str:
+    return {"gap": ",", "wrapper": "", "nan": "None"}.get(found.lastgroup or "", found[0])
