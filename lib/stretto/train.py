@@ -3,13 +3,11 @@
 torchrun --nproc-per-node 2 -m stretto.train data.train=corpus/ parallel.tp=2 run_dir=runs/first
 """
 
-from collections.abc import Callable
-
 from stretto.cli import Command
 from stretto.config import TrainConfig
 
 
-def work(config: TrainConfig, accepted: Callable[[], None]) -> float | bool | None:
+def work(config: TrainConfig) -> float | bool | None:
     from stretto.checking.proof import prove
     from stretto.training.dry_run import dry_run
     from stretto.training.outcome import final_loss
@@ -18,7 +16,7 @@ def work(config: TrainConfig, accepted: Callable[[], None]) -> float | bool | No
     if config.dry_run:
         dry_run(config)
         return None
-    return final_loss(config.run_dir) if train(config, accepted, prove) else False
+    return final_loss(config.run_dir) if train(config, prove) else False
 
 
 command = Command("train", __doc__, TrainConfig, work, together=True, owns_run_dir=True)

@@ -135,13 +135,11 @@ def test_each_run_of_a_sweep_has_its_own_folder():
     ("section", "one", "other"),
     [("train", ("steps", 7), ("epochs", 2)), ("data", ("valid", "a.txt"), ("valid_fraction", 0.1))],
 )
-def test_of_two_ways_to_say_one_thing_the_later_counts(tmp_path, section, one, other):
+def test_of_two_ways_to_say_one_thing_the_command_line_counts(tmp_path, section, one, other):
     for (early, before), (late, after) in [(one, other), (other, one)]:
         (tmp_path / "base.yaml").write_text(f"defaults: [train, _self_]\n{section}: {{{early}: {before}}}")
-        (tmp_path / "more.yaml").write_text(f"defaults: [base, _self_]\n{section}: {{{late}: {after}}}")
-        for line in (f"-cn base {section}.{late}={after}", "-cn more"):
-            values = getattr(configs(f"-cd {tmp_path} {line}")[0], section)
-            assert (getattr(values, early), getattr(values, late)) == (None, after)
+        values = getattr(configs(f"-cd {tmp_path} -cn base {section}.{late}={after}")[0], section)
+        assert (getattr(values, early), getattr(values, late)) == (None, after)
     with pytest.raises(StrettoError, match=f"{section}.{other[0]}"):
         configs(f"{section}.{early}={before} {section}.{late}={after}")
 

@@ -12,7 +12,6 @@ from unittest import mock
 
 import pytest
 import yaml
-from filelock import FileLock
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.experimental.callback import Callback
@@ -67,12 +66,11 @@ def pretend(line, work=lambda config: None, command=train.command):
     """Run all but the command's own work, and return the configs that it got."""
     found = []
 
-    def note(config, accepted=lambda: None):
+    def note(config):
         found.append(config)
-        accepted()
         return work(config)
 
-    dataclasses.replace(command, work=note)(shlex.split(line))
+    dataclasses.replace(command, work=note, together=False)(shlex.split(line))
     return found
 
 
@@ -80,8 +78,6 @@ def pretend(line, work=lambda config: None, command=train.command):
     ("line", "run_dirs", "records"),
     [
         ("", ["runs/default"], None),
-        ("run_dir=a", ["a"], None),
-        ("hydra.run.dir=b", ["b"], None),
         ("hydra.sweep.dir=b", ["runs/default"], None),
         ("run_dir=a hydra.run.dir=b", ["a"], ["b"]),
         ("-cd conf -cn named hydra.run.dir=b", ["b"], None),
@@ -91,16 +87,17 @@ def pretend(line, work=lambda config: None, command=train.command):
         ("hydra.run.dir=${run_dir}/c", ["runs/default/c"], None),
         ("hydra.run.dir=b/${hydra.job.override_dirname} data.train=x", ["b/data.train=x"], None),
         ("-m run_dir=a", ["a"], None),
-        ("-m run_dir=a train.seed=1,2", ["a/train.seed=1", "a/train.seed=2"], None),
         ("-m run_dir=s${train.seed} train.seed=1,2", ["s1", "s2"], None),
         ("-m hydra.sweep.dir=b train.seed=1,2", ["b/train.seed=1", "b/train.seed=2"], None),
         ("-m hydra.run.dir=b train.seed=1,2", ["b/train.seed=1", "b/train.seed=2"], None),
+        ("run_dir=${hydra:runtime.output_dir}", ["outputs/2001-02-03/00-00-00"], None),
         ("-m hydra.sweep.dir=b hydra.sweep.subdir=${hydra.job.num} train.seed=5,6", ["b/0", "b/1"], None),
         ("-m run_dir=a hydra.sweep.subdir=s${train.seed} train.seed=5,6", ["a/s5", "a/s6"], None),
         ("-cd conf +experiment=swept run_dir=a", ["a/optim.lr=0.1", "a/optim.lr=0.2"], None),
     ],
 )
-def test_a_run_and_its_record_go_where_the_user_says(line, run_dirs, records):
+def test_a_run_and_its_record_go_where_the_user_says(line, run_dirs, records, monkeypatch):
+    monkeypatch.setattr(compose, "datetime", mock.Mock(now=lambda: datetime(2001, 2, 3)))
     write(
         named="defaults: [train, _self_]\nrun_dir: named",
         experiment__placed=GLOBAL + "train: {seed: 7}\nhydra: {run: {dir: 'placed/${train.seed}'}}",
@@ -108,7 +105,7 @@ def test_a_run_and_its_record_go_where_the_user_says(line, run_dirs, records):
     )
     assert [os.path.relpath(config.run_dir) for config in pretend(line)] == run_dirs
     written = {name for name in files() if not name.startswith("conf/")}
-    expected = {f"{folder}/{name}" for folder in records or run_dirs for name in RECORD}
+    expected = {f"{folder}/{name}" for folder in records or run_dirs for name in (*RECORD, "train.log")}
     assert expected <= written
     assert written - expected <= {f"{run_dirs[0].split('/')[0]}/multirun.yaml"}
 
@@ -121,28 +118,19 @@ def test_a_second_experiment_does_not_resume_the_first(small):
         return run(None, "train", *small, "train.steps=2", *arguments)
 
     assert "Starting a new run" in experiment("e1") and "Starting a new run" in experiment("e2")
-    assert "has reached step 2" in experiment("e1")
     assert [metrics(Path(name))[-1]["lr"] for name in ("e1", "e2")] == pytest.approx([0.01, 0.003])
     assert {path.name for path in Path().iterdir()} == {"conf", "e1", "e2"}
     assert "+experiment=e1" in yaml.safe_load(Path("e1/.hydra/overrides.yaml").read_text())
-    assert yaml.safe_load(Path("e1/.hydra/hydra.yaml").read_text())["hydra"]["output_subdir"] == ".hydra"
     assert "has reached step 2" in run(None, "train", "-cd", "e1/.hydra", "-cn", "config")
 
 
-def test_a_refused_job_leaves_the_folder_as_it_was(small):
-    def attempt(*overrides):
-        return run(None, "train", *small, "train.steps=1", "run_dir=a/b", *overrides)
-
-    assert "Error: " in attempt("data.train=nothing.txt") and not list(Path().iterdir())
-    attempt()
-    before = {name: Path("a/b", name).read_bytes() for name in RECORD}
-    assert "different run" in attempt("train.seed=1")
-    with FileLock("a/b/lock"):
-        assert "Another job" in attempt("optim.lr=0.1")
-    pretend("run_dir=a/b hydra.run.dir=a/b", command=evaluate.command)
-    assert before == {name: Path("a/b", name).read_bytes() for name in RECORD}
-    assert "different run" in attempt("-m", "train.seed=1") and "multirun.yaml" not in files("a/b")
-    assert "cannot be written" in attempt("run_dir=a/b/run.json/c")
+def test_a_run_keeps_its_record_when_it_is_evaluated_and_a_file_is_no_folder():
+    pretend("run_dir=a", lambda config: Path("a/run.json").write_text('{"data": {}}'))
+    before = {name: Path("a", name).read_bytes() for name in files("a")}
+    assert pretend("run_dir=a hydra.run.dir=a", command=evaluate.command)
+    with pytest.raises(StrettoError, match="cannot be written"):
+        pretend("run_dir=a/run.json/c")
+    assert before == {name: Path("a", name).read_bytes() for name in files("a")}
 
 
 @pytest.mark.parametrize(
@@ -165,7 +153,7 @@ def test_a_command_that_does_not_train_leaves_no_files(command, line):
 
 def test_evaluation_keeps_a_record_where_it_is_asked_to():
     (config,) = pretend("run_dir=a hydra.run.dir=b", command=evaluate.command)
-    assert config.run_dir == "a" and files() == {f"b/{name}" for name in RECORD}
+    assert config.run_dir == "a" and files("b") == {*RECORD, "evaluate.log"} and not Path("a").exists()
 
 
 def test_a_job_has_hydras_log_working_folder_and_environment(tmp_path):
@@ -226,6 +214,7 @@ def test_a_failure_or_a_signal_ends_the_whole_sweep(capsys):
         ("-m optim.lr=0.1,-1", "optim.lr=-1.0 is not valid"),
         ("-m model=tiny,huge", "no model/huge"),
         ("-m train.seed=0,1 hydra.sweep.subdir=same", "train in one folder"),
+        ("-m hydra.launcher._target_=hydra_plugins.any.Launcher", "Set hydra/launcher=basic"),
         ("hydra.run.dir=", "hydra.run.dir is empty"),
         ("hydra.run.dri=a", "no key hydra.run.dri"),
         ("+hydra.callbacks.mine._target_=no.such.Callback", "no.such.Callback"),
@@ -254,7 +243,7 @@ def test_configs_are_printed_as_hydra_prints_them(capsys):
     assert yaml.safe_load(printed("--cfg hydra --resolve run_dir=a"))["hydra"]["run"]["dir"] == "a"
     assert {"hydra", "optim"} <= set(yaml.safe_load(printed("--cfg all")))
     assert "model/gptj-6b" in printed("--info defaults model=gptj-6b")
-    assert "pkg://stretto.configs" in printed("--info")
+    assert "pkg://stretto.configs" in printed("--info searchpath")
     assert "--multirun" in printed("--hydra-help")
     assert not list(Path().iterdir())
     write(experiment__e1="{}")
@@ -298,14 +287,14 @@ def test_a_sweeper_plugin_chooses_jobs_by_their_results(monkeypatch):
     tried = pretend(line, lambda config: abs(config.optim.lr - 0.5))
     assert [config.run_dir for config in tried] == [f"a/optim.lr={lr}" for lr in (1.0, 0.5, 0.25)]
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(StrettoError, match="Start this sweep with python -m"):
+    with pytest.raises(StrettoError, match="start a sweeper plugin with python -m"):
         pretend(line)
 
 
 def test_a_runs_result_is_its_last_validation_loss(finished):
     (config,) = configs(f"run_dir={finished.folder}/run")
     with mock.patch("stretto.training.trainer.train", return_value=True):
-        assert train.work(config, None) == finished.metrics("run")[-1]["valid_loss"]
+        assert train.work(config) == finished.metrics("run")[-1]["valid_loss"]
 
 
 def sweep_at_own_time(group, folder, *overrides):

@@ -1,26 +1,29 @@
 """What all commands do around their own work.
 
-Hydra reads the flags, composes, prints, sweeps and launches. `@hydra.main` itself cannot be used: it has no
-place for another config loader, and it turns an error into an exit that would wait for the other ranks.
+Hydra reads the flags, composes, prints, sweeps and launches. `@hydra.main` itself cannot be used: it refuses
+`--local_rank`, and has no place for the config loader that gives a pretrained model and a stored run their
+own defaults. So the four things that it is made of come from `hydra._internal`, and the version is pinned.
 """
 
 import argparse
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 
 from stretto.cli.compose import Composer
 from stretto.cli.help import help_page
+from stretto.cli.jobs import Jobs
 from stretto.cli.mistakes import explained
-from stretto.cli.outputs import own_logging
-from stretto.cli.running import Runner, is_dry_run
-from stretto.cli.schedule import Schedule
+from stretto.cli.running import Runner, own_logging
+from stretto.cli.text import as_typed
 from stretto.errors import StrettoError
 from stretto.runtime.faults import abort, leave
 
@@ -35,10 +38,10 @@ class Command:
     name: str
     description: str | None
     schema: type
-    work: Callable[..., Any]
+    work: Callable[[Any], Any]
     shown: tuple[str, ...] = ("",)  # the help lists the keys that start with one of these
     together: bool = False  # the ranks join one world for all jobs
-    owns_run_dir: bool = False  # `work` also gets a function to call once it has the right to write there
+    owns_run_dir: bool = False  # Hydra's files go to run_dir, beside the command's
 
     def main(self) -> None:
         """Run as the process's program. After an error it exits, with a message."""
@@ -53,18 +56,30 @@ class Command:
         parser, flags, composer = self._read(arguments)
         with ExitStack() as stack:
             stack.enter_context(own_logging())
-            GlobalHydra.instance().initialize(composer.hydra)
+            GlobalHydra.instance().initialize(hydra := Hydra(self.name, composer))
             stack.callback(GlobalHydra.instance().clear)
             stack.callback(setattr, HydraConfig.instance(), "cfg", None)
             with explained(self.schema):
-                if self._print(parser, flags, composer):
+                if self._print(hydra, parser, flags):
                     return
-            self._run(flags, composer)
+                jobs = Jobs(composer, flags.overrides, flags.multirun)
+            turns: Iterator[Callable[[Any], Any]] = itertools.repeat(self.work)
+            first = next((job.typed for job in jobs.known if not getattr(job.typed, "dry_run", False)), None)
+            if self.together and first:
+                from stretto.runtime.launch import in_turn, joined
+
+                stack.enter_context(joined(first.device, first.parallel.timeout))
+                if (now := _of_first_rank(composer.now)) != composer.now:
+                    composer.now = now
+                    jobs = Jobs(composer, flags.overrides, flags.multirun)
+                turns = in_turn(turns)
+            Runner(jobs, lambda config: next(turns)(config), self.owns_run_dir).run()
 
     def configs(self, arguments: Sequence[str]) -> list[Any]:
         """The checked config of each job that these arguments would run."""
         _, flags, composer = self._read(arguments)
-        return [job.typed for job in self._schedule(flags, composer).jobs.values()]
+        with explained(self.schema):
+            return [job.typed for job in Jobs(composer, flags.overrides, flags.multirun).known]
 
     def _read(self, arguments: Sequence[str] | None) -> tuple[Any, argparse.Namespace, Composer]:
         parser = get_args_parser()
@@ -78,11 +93,13 @@ class Command:
         if flags.experimental_rerun:
             raise StrettoError("To run a job again, give --config-dir RUN_DIR/.hydra --config-name config.")
         folders = filter(None, (flags.config_path, flags.config_dir))
-        return parser, flags, Composer(self.schema, flags.config_name, *folders, job=self.name)
+        composer = Composer(self.schema, flags.config_name, *folders)
+        flags.config_name, flags.overrides = composer.name, as_typed(flags.overrides, self.schema)
+        return parser, flags, composer
 
-    def _print(self, parser: argparse.ArgumentParser, flags: argparse.Namespace, composer: Composer) -> bool:
+    def _print(self, hydra: Hydra, parser: argparse.ArgumentParser, flags: argparse.Namespace) -> bool:
         """Print what the flags ask for, if they ask for anything but a run."""
-        hydra, name = composer.hydra, composer.name
+        name = flags.config_name
         if flags.help:
             groups = hydra.format_config_groups(lambda group: group.split("/")[0] not in ("hydra", "model"))
             print(help_page(parser.format_usage(), self.description, groups, self.schema, self.shown))
@@ -91,30 +108,12 @@ class Command:
         elif flags.shell_completion:
             hydra.shell_completion(name, flags.overrides)
         elif flags.cfg:
-            hydra.show_cfg(name, composer.as_typed(flags.overrides), flags.cfg, flags.package, flags.resolve)
+            hydra.show_cfg(name, flags.overrides, flags.cfg, flags.package, flags.resolve)
         elif flags.info:
-            hydra.show_info(flags.info, name, composer.as_typed(flags.overrides))
+            hydra.show_info(flags.info, name, flags.overrides)
         else:
             return False
         return True
-
-    def _schedule(self, flags: argparse.Namespace, composer: Composer) -> Schedule:
-        with explained(self.schema):
-            return Schedule(composer, composer.as_typed(flags.overrides), flags.multirun)
-
-    def _run(self, flags: argparse.Namespace, composer: Composer) -> None:
-        schedule = self._schedule(flags, composer)
-        first = next((job.typed for job in schedule.known if not is_dry_run(job.typed)), None)
-        with ExitStack() as stack:
-            if self.together and first is not None and schedule.launches_here:
-                from stretto.runtime.launch import joined
-
-                stack.enter_context(joined(first.device, first.parallel.timeout))
-                if composer.used_now and (now := _of_first_rank(composer.now)) is not composer.now:
-                    composer.now = now
-                    schedule = self._schedule(flags, composer)
-            runner = Runner(schedule, self.work, self.owns_run_dir, self.together)
-            runner.run(composer.as_typed(flags.overrides))
 
 
 def _of_first_rank(value: Any) -> Any:

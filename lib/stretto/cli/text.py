@@ -4,16 +4,29 @@ Left alone, Hydra would read `2024_01` as a number, refuse `données`, and repla
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from stretto.cli.help import keys
 from stretto.errors import StrettoError
 
 
-def as_typed(override: str) -> str:
+def as_typed(overrides: Sequence[str], schema: type) -> list[str]:
+    texts = tuple(f"{key.name}=" for key in keys(schema) if key.is_text)
+
+    def is_text(override: str) -> bool:
+        # Hydra's users quote the interpolations in its own keys.
+        hydras = () if "${" in override else ("hydra.run.dir=", "hydra.sweep.dir=")
+        return override.lstrip("+").startswith((*texts, *hydras))
+
+    return [_as_text(each) if is_text(each) else each for each in overrides]
+
+
+def _as_text(override: str) -> str:
     """The override of a key that holds text, written so that Hydra gives that text back."""
     key, _, typed = override.partition("=")
     prose = key.endswith("prompt")

@@ -37,19 +37,16 @@ from stretto.training.samples import complete
 Proof = Callable[[TrainConfig, ModelFacts, Hardware, Mesh], None]
 
 
-def train(
-    config: TrainConfig, accepted: Callable[[], None] = lambda: None, prove: Proof | None = None
-) -> bool:
+def train(config: TrainConfig, prove: Proof | None = None) -> bool:
     """Train in the initialised world, or as one process. Returns False if a signal ended the run early.
 
-    `accepted` is called once `run_dir` is known to hold this run, and `prove` before the model is built.
+    `prove` is called before the model is built.
     """
     with build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh:
         config.run_dir = gather(config.run_dir, mesh.control)[0]  # a name with the time in it differs by rank
         trainer = Trainer.of(config, mesh)  # bad input is refused before the folder is touched
         with run_folder.locked(Path(config.run_dir), mesh):
             course = trainer.open()
-            accepted()
             if prove and course.length.done < course.length.steps:
                 prove(trainer.config, trainer.facts, trainer.plan.hardware, mesh)
             with kernels_of(trainer.plan):
