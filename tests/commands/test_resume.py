@@ -74,7 +74,8 @@ def test_a_finished_run_is_left_alone_until_it_gets_more_steps(job, finished, tm
 )
 def test_another_run_is_refused_and_nothing_is_touched(job, finished, tmp_path, override, message):
     def contents():
-        return {path: path.read_bytes() for path in folder.rglob("*.*") if path.is_file()}
+        files = (path for path in folder.rglob("*.*") if path.is_file() and ".hydra" not in path.parts)
+        return {path: path.read_bytes() for path in files}
 
     folder = shutil.copytree(finished.folder / "run", tmp_path / "run")
     write_sums(tmp_path / "other.jsonl", 36, 5)

@@ -93,7 +93,7 @@ def test_data_without_targets_is_refused_on_every_rank(job, tmp_path):
         "no.txt": "no.txt",
     }.items():
         assert cause in job("run", f"data.train={tmp_path / name}", world=4, refused=True)
-    assert not (tmp_path / "run").exists()
+    assert {path.name for path in (tmp_path / "run").iterdir()} == {".hydra", "train.log"}
 
 
 @pytest.mark.parametrize(

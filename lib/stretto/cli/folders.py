@@ -29,7 +29,7 @@ def place(
     if not named and (derived or not trains):
         hydra.run.dir = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}" if derived else "."
     root = _folder(config, "hydra.sweep.dir" if in_sweep else "hydra.run.dir")
-    inside = (hydra.sweep.subdir or (name if shared else "")) if in_sweep else ""
+    inside: str = (hydra.sweep.subdir or (name if name and shared else "")) if in_sweep else ""
     subdir = inside or (name if name and named else "")
     hydra.runtime.output_dir = escaped(str(Path(root, subdir).absolute()))
     hydra.run.dir = escaped(root)
