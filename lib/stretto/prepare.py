@@ -9,7 +9,7 @@ It takes the same command line as stretto.train, and acts on the keys below.
 from stretto.cli import Command
 from stretto.config import PrepareConfig
 from stretto.data import prepare
-from stretto.data.preview import preview
+from stretto.data.tokens.preview import preview
 from stretto.runtime.progress import announce
 
 

@@ -4,7 +4,7 @@ import itertools
 import json
 
 from stretto.data import DataConfig, load_tokenizer, prepare
-from stretto.data.tokenizer import HubTokenizer
+from stretto.data.tokens.tokenizer import HubTokenizer
 
 BYTES = load_tokenizer(None)
 END = 256

@@ -11,8 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from stretto.data import DataConfig, Loader, Rows, checksums, corpus, preparation
-from stretto.data.cache import file_digest, root
+from stretto.data import DataConfig, Loader, Rows
+from stretto.data.preparation import corpus
+from stretto.data.preparation import prepare as preparation
+from stretto.data.store import checksums
+from stretto.data.store.cache import file_digest, root
 from stretto.errors import StrettoError
 from tests.data.helpers import END, jsonl, rows_of, small_tokenizer, texts
 
@@ -41,7 +44,7 @@ def test_the_fingerprint_follows_the_tokens_and_not_the_format(tmp_path):
 
 @pytest.mark.parametrize("remember_from", [0, 2**26])
 def test_a_changed_file_is_noticed_even_at_the_same_size_and_date(tmp_path, monkeypatch, remember_from):
-    monkeypatch.setattr("stretto.data.cache.REMEMBER_FROM", remember_from)
+    monkeypatch.setattr("stretto.data.store.cache.REMEMBER_FROM", remember_from)
     path = tmp_path / "a.txt"
     path.write_text("one")
     before = path.stat()
@@ -53,7 +56,7 @@ def test_a_changed_file_is_noticed_even_at_the_same_size_and_date(tmp_path, monk
 
 
 def test_a_large_file_is_hashed_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("stretto.data.cache.REMEMBER_FROM", 0)
+    monkeypatch.setattr("stretto.data.store.cache.REMEMBER_FROM", 0)
     path = jsonl(tmp_path / "a.jsonl", RECORDS)
     file_digest(path, DataConfig())
     monkeypatch.delattr(hashlib, "file_digest")
@@ -221,7 +224,7 @@ def test_a_large_entry_is_sampled_on_opening_and_checked_as_it_is_read(tmp_path,
 @pytest.mark.parametrize("remember_from", [0, 2**26])
 @pytest.mark.parametrize("edited", ['{"text": "two"}\n', '{"text": "cut sh'])
 def test_a_file_edited_while_it_is_tokenised_is_noticed(tmp_path, monkeypatch, remember_from, edited):
-    monkeypatch.setattr("stretto.data.cache.REMEMBER_FROM", remember_from)
+    monkeypatch.setattr("stretto.data.store.cache.REMEMBER_FROM", remember_from)
     path = jsonl(tmp_path / "a.jsonl", [{"text": "one"}])
     write, before = corpus.write_documents, path.stat().st_ctime_ns
 

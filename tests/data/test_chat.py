@@ -163,7 +163,7 @@ def test_an_answer_of_weight_zero_is_context_only(tmp_path):
 def test_conversations_that_would_take_too_long_are_refused(tmp_path, monkeypatch):
     with pytest.raises(StrettoError, match=r"line 1: .*at most 1,000 messages"):
         trained(tmp_path, QWEN2, chat(*"a" * 1002))
-    monkeypatch.setattr("stretto.data.chat.MAX_RECORD", 1000)
+    monkeypatch.setattr("stretto.data.chat.turns.MAX_RECORD", 1000)
     record = chat(*["a", "b</think>c"] * 20)
     assert trained(tmp_path, QWEN2, record)
     with pytest.raises(StrettoError, match=r"line 1: .*rewrites earlier turns"):

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from stretto.data import DataConfig, prepare, readers
+from stretto.data import DataConfig, prepare
+from stretto.data.files import readers
 from stretto.errors import StrettoError
 from tests.data.helpers import BYTES, jsonl, pieces, small_tokenizer, targets
 

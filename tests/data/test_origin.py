@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from stretto.data import DataConfig, Loader, corpus, prepare
+from stretto.data import DataConfig, Loader, prepare
+from stretto.data.preparation import corpus
 from stretto.errors import StrettoError
 from tests.data.helpers import BYTES, jsonl, shown, small_tokenizer, texts
 
@@ -111,8 +112,8 @@ def test_a_run_survives_a_later_change_of_rules(tmp_path, cache, monkeypatch):
     }
     first = prepare(DataConfig(**keys), BYTES)
     write = corpus.write_documents
-    for module in ("corpus", "origin", "preparation"):
-        monkeypatch.setattr(f"stretto.data.{module}.RULES", corpus.RULES + (module == "corpus"))
+    for module in ("corpus", "origin", "prepare"):
+        monkeypatch.setattr(f"stretto.data.preparation.{module}.RULES", corpus.RULES + (module == "corpus"))
     monkeypatch.setattr(
         corpus, "write_documents", lambda records, *a, **k: write(islice(records, 1, None), *a, **k)
     )

@@ -7,7 +7,8 @@ from pydoc_data.topics import topics
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from stretto.data import documents, packing, passages
+from stretto.data.store import packing
+from stretto.data.tokens import documents, passages
 from stretto.errors import StrettoError
 from tests.data.helpers import END, jsonl, pieces, rows_of, small_tokenizer, targets, wrap
 

@@ -9,7 +9,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from stretto.data import DataConfig, messages, readers, values
+from stretto.data import DataConfig
+from stretto.data.files import readers
+from stretto.data.records import messages, values
 from stretto.errors import StrettoError
 from tests.data.helpers import jsonl, rows_of, texts
 

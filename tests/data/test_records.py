@@ -6,9 +6,9 @@ import math
 import pytest
 
 from stretto import prepare
-from stretto.data.documents import describe_records
-from stretto.data.records import Chat
-from stretto.data.tokenizer import HubTokenizer
+from stretto.data.records.fields import Chat
+from stretto.data.tokens.documents import describe_records
+from stretto.data.tokens.tokenizer import HubTokenizer
 from stretto.errors import StrettoError
 from tests.data import templates as t
 from tests.data.helpers import jsonl, pieces, rows_of, shown, small_tokenizer

@@ -5,7 +5,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from stretto.data import DataConfig, prepare
-from stretto.data.sources import find_sources
+from stretto.data.files.sources import find_sources
 from stretto.errors import StrettoError
 from tests.data.helpers import BYTES, jsonl, rows_of, texts
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from stretto.data.chat import ChatTemplate
-from stretto.data.documents import MASKED, TOKEN, write_documents
-from stretto.data.escapes import BREAK
-from stretto.data.records import Chat
-from stretto.data.template import Renderer
+from stretto.data.chat.escapes import BREAK
+from stretto.data.chat.template import Renderer
+from stretto.data.chat.turns import ChatTemplate
+from stretto.data.records.fields import Chat
+from stretto.data.tokens.documents import MASKED, TOKEN, write_documents
 from stretto.errors import StrettoError
 from tests.data import templates as t
 from tests.data.helpers import jsonl, pieces, rows_of, shown, small_tokenizer, wrap

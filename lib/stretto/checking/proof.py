@@ -14,7 +14,7 @@ from stretto.checking.job import Job
 from stretto.checking.report import table, verdict
 from stretto.comm.mesh import Mesh, gather
 from stretto.config import TrainConfig
-from stretto.data import cache
+from stretto.data.store import cache
 from stretto.errors import StrettoError
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware

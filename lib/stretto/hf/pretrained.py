@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stretto.data import DataConfig, cache
+from stretto.data import DataConfig
+from stretto.data.store import cache
 from stretto.errors import StrettoError
 from stretto.hf import files
 from stretto.hf.adapter import Adapter

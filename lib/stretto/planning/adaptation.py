@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stretto.config import TrainConfig
 from stretto.config.model import LoraConfig
-from stretto.data.tokenizer_loading import token_list
+from stretto.data.tokens.loading import token_list
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained
 from stretto.hf.config import write_config

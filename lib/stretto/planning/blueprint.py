@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 
 from stretto.config import ModelConfig, TrainConfig
 from stretto.data import Tokenizer, load_tokenizer
-from stretto.data.tokenizer import HubTokenizer
+from stretto.data.tokens.tokenizer import HubTokenizer
 from stretto.errors import StrettoError
 from stretto.hf import GPT, Pretrained, files
 from stretto.models.config import GPTConfig, RopeScaling

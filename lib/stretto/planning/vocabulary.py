@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto.data import DataConfig, Tokenizer, load_tokenizer, markers
-from stretto.data.tokenizer import HubTokenizer
-from stretto.data.tokenizer_loading import open_tokenizer, token_list
+from stretto.data import DataConfig, Tokenizer, load_tokenizer
+from stretto.data.tokens import markers
+from stretto.data.tokens.loading import open_tokenizer, token_list
+from stretto.data.tokens.tokenizer import HubTokenizer
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained, files
 from stretto.nn import Shard

@@ -1,0 +1,1 @@
+"""Finds the sources that a config names, and reads their rows."""

@@ -1,0 +1,1 @@
+"""Tokenizers, and the tokens and targets that they make of records."""
