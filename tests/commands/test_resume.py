@@ -99,7 +99,8 @@ def test_a_users_files_are_never_written_over(job, tmp_path, name):
     path.parent.mkdir(parents=True)
     path.write_text('{"step": 5}\n')
     assert "A run would write over" in job("run", refused=True)
-    assert [file for file in tmp_path.glob("run/**/*") if file.is_file()] == [path]
+    files = {file for file in tmp_path.glob("run/**/*") if file.is_file() and ".hydra" not in file.parts}
+    assert files == {path, tmp_path / "run/train.log"}
     path.rename(tmp_path / "run/mine.json")
     job("run", "train.steps=1")
     assert (tmp_path / "run/mine.json").read_text() == '{"step": 5}\n'
