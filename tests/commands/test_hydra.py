@@ -110,6 +110,11 @@ def test_a_run_and_its_record_go_where_the_user_says(line, run_dirs, records, mo
     assert written - expected <= {f"{run_dirs[0].split('/')[0]}/multirun.yaml"}
 
 
+def test_asking_hydra_for_no_folder_leaves_the_run_in_run_dir():
+    (config,) = pretend("hydra.run.dir=. hydra.output_subdir=null")
+    assert config.run_dir == "runs/default"
+
+
 def test_a_second_experiment_does_not_resume_the_first(small):
     write(experiment__e1=GLOBAL + "optim: {lr: 0.01}", experiment__e2=GLOBAL + "{}")
 

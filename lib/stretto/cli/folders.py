@@ -37,6 +37,8 @@ def place(
         hydra.sweep.dir, hydra.sweep.subdir = escaped(root), escaped(subdir)
     expose(config)
     if trains and not derived:
+        # hydra.run.dir=. is the usual way to ask Hydra for no folder of its own.
+        keep_run_dir |= root == written["hydra"]["run"]["dir"] == "."
         base, last = (_folder(config, "run_dir"), inside) if keep_run_dir else (root, subdir)
         if last or base != config.run_dir:  # otherwise it stays as the user wrote it
             config.run_dir = escaped(str(Path(base, last)))
