@@ -151,6 +151,62 @@ def test_a_loss_that_stays_high_is_pointed_out_and_its_advice_works(job, tmp_pat
     assert "Resuming after step 2" in job("run", *keys, "train.steps=3", advice)
 
 
+def ruinous_rate_at(step):
+    rate = loop.learning_rate
+    return mock.patch.object(loop, "learning_rate", lambda *at: 1e14 if at[1] == step else rate(*at))
+
+
+def test_restarts_of_a_diverging_job_do_not_fill_the_disk(job, tmp_path):
+    folder, keys = tmp_path / "run", ["checkpoint.every=1", "data.valid=null", "train.steps=4"]
+    with ruinous_rate_at(2):
+        for _ in range(3):
+            assert "last healthy checkpoint is step 1" in job("run", *keys, refused=True)
+    assert "after step 1" in job("run", *keys, "dry_run=true")
+    assert "Resuming after step 1" in job("run", *keys, "optim.lr=1e-4")
+    assert [kept(attempt) for attempt in folder.glob("abandoned/*")] == [[2]]
+
+
+def test_the_advice_after_a_divergence_allows_for_an_earlier_request(job):
+    with ruinous_rate_at(2):
+        output = job("run", "checkpoint.every=1", "checkpoint.resume_from=0", refused=True)
+    assert "run again without checkpoint.resume_from: the run goes on from there" in output
+
+
+def test_a_run_that_starts_again_keeps_one_copy_of_its_base(job, tmp_path):
+    folder, keys = tmp_path / "run", ["lora.rank=2", "data.valid=null", "checkpoint.resume_from=0"]
+    job("run", *keys, "train.steps=1")
+    assert "from the beginning" in job("run", *keys, "train.steps=2", "dry_run=true")
+    job("run", *keys, "train.steps=2")
+    (frozen,) = folder.glob("checkpoints/frozen-*")
+    assert read_weights(folder).step == 2 and read_weights(folder / "abandoned/1").step == 1
+    (frozen / "__0_0.distcp").write_text("damaged")
+    job("run", *keys, "train.steps=3")
+    assert read_weights(folder).step == 3
+
+
+def test_a_checkpoints_own_folder_leads_to_its_run(finished):
+    output = run(None, "evaluate", f"run_dir={finished.folder}/run/checkpoints/step-00000010")
+    assert "run at step 10" in run(None, "evaluate", *re.search(r"Set (\S+) (step=\d+)", output).groups())
+
+
+def test_one_bad_batch_at_the_end_is_no_divergence(job, tmp_path):
+    losses, observe = [3.0, 3.0, 30.0], Health.observe
+    with mock.patch.object(Health, "observe", lambda self, n, _, size: observe(self, n, losses[n - 1], size)):
+        assert "Warning: Since step 3" in job("run", "train.steps=3", "data.valid=null")
+    assert "Resuming after step 3" in job("run", "train.steps=4", "data.valid=null")
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "high", "ruined"),
+    [(0.3, 2.0, False, False), (42, 30, False, False), (1, 8, True, False), (11, 18, True, True)],
+)
+def test_a_first_loss_that_is_low_by_chance_is_told_from_a_bad_first_step(first, later, high, ruined):
+    health = Health()
+    for step, loss in enumerate([first] + [later] * 20, 1):
+        health.observe(step, loss, 50_000)
+    assert (health.healthy, health.ruined) == (0 if high else 20, 20 * ruined)
+
+
 def test_a_spike_that_passes_is_no_divergence():
     health = Health()
     for step, loss in enumerate([5.0, 3.0, 2.0, 30.0, 12.0, 4.0, 2.0], 1):

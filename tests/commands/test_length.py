@@ -15,6 +15,7 @@ from stretto.config.training import StepConfig
 from stretto.data import Rows
 from stretto.errors import StrettoError
 from stretto.planning.length import Length, with_length
+from stretto.training import loop
 from stretto.training.checkpoint import read_weights
 from tests.commands.conftest import write_sums
 from tests.commands.jobs import QUIET, assert_same_curves, run
@@ -150,9 +151,11 @@ def test_a_run_of_the_first_release_goes_on_with_the_defaults_it_began_with(tmp_
         f"run_dir={folder}",
     ]
     assert read_weights(folder, "best").step == 2
-    output = run(None, "train", *job, signal_at=(0, 5, "SIGTERM"))
+    with mock.patch.object(loop, "mean_loss", return_value=9.0):
+        output = run(None, "train", *job, signal_at=(0, 5, "SIGTERM"))
     assert "150 of 3 x 128 tokens" in output and "at step 20" in output
     ours, theirs = (
         map(json.loads, (folder / name).read_text().splitlines()) for name in ("metrics.jsonl", "later.jsonl")
     )
     assert_same_curves(list(ours), list(theirs))
+    assert read_weights(folder, "best").step == 2  # its loss competes with the later ones

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from stretto.config.checks import at_least, one_of
+from stretto.config.checks import one_of
 from stretto.config.execution import PassConfig
 from stretto.errors import StrettoError
-from stretto.runtime.options import LARGEST_SEED, option
+from stretto.runtime.options import LARGEST_SEED, check_numbers, option
 
 # The share of the fall from the peak to the final rate that remains, given the share of the decay done.
 SCHEDULES = {
@@ -24,6 +24,7 @@ class StepConfig(PassConfig):
         None,
         "optimizer steps; raise it to extend a run; "
         f"null: train.epochs, or {BUILTIN_STEPS} of the built-in text",
+        least=1,
     )
     epochs: float | None = option(
         None,
@@ -32,7 +33,7 @@ class StepConfig(PassConfig):
         most=10**6,
     )
     global_batch: int = option(
-        16, "rows per optimizer step, whatever the layout; it may change on resume", most=10**7
+        16, "rows per optimizer step, whatever the layout; it may change on resume", least=1, most=10**7
     )
     seed: int = option(0, "the one seed: initial weights, data order and dropout", most=LARGEST_SEED)
     validate_every: int | None = option(
@@ -50,8 +51,7 @@ class StepConfig(PassConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(1, "train.", self, "steps", "global_batch")
-        at_least(0, "train.", self, "seed", "validate_every")
+        check_numbers(self, "train.")
         if self.steps is not None and self.epochs is not None:
             raise StrettoError(
                 f"train.steps={self.steps} and train.epochs={self.epochs:g} each give the run's length. "
@@ -63,8 +63,8 @@ class StepConfig(PassConfig):
 @dataclass
 class OptimConfig:
     lr: float | None = option(3e-4, "the peak learning rate; null: 5e-5, or 5e-4 with LoRA")
-    betas: list[float] = option([0.9, 0.95], "decay of AdamW's two averages")
-    eps: float = option(1e-8, "added to the denominator of AdamW's update")
+    betas: list[float] = option([0.9, 0.95], "decay of AdamW's two averages", below=1)
+    eps: float = option(1e-8, "added to the denominator of AdamW's update", above=0)
     weight_decay: float = option(0.1, "on matrices, never on norms and biases")
     clip: float = option(1.0, "limit of the global gradient norm; 0 turns clipping off")
     warmup: int | None = option(
@@ -73,42 +73,30 @@ class OptimConfig:
     schedule: str = option(
         "cosine", "how the rate falls after that: cosine, linear, constant, or wsd (constant, then linear)"
     )
-    decay_fraction: float = option(0.2, "the share of the steps, at the end, over which wsd falls")
+    decay_fraction: float = option(0.2, "the share of the steps, at the end, over which wsd falls", most=1)
     final_lr_fraction: float = option(
-        0.1, "the last step's rate over the peak, unless the schedule is constant"
+        0.1, "the last step's rate over the peak, unless the schedule is constant", most=1
     )
 
     def __post_init__(self) -> None:
-        rules = {
-            "lr": (self.lr is None or 0 <= self.lr < math.inf, "0 or more"),
-            "betas": (
-                len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
-                "two numbers from 0 to below 1, such as [0.9,0.95]",
-            ),
-            "eps": (0 < self.eps < math.inf, "more than 0"),
-            "weight_decay": (0 <= self.weight_decay < math.inf, "0 or more"),
-            "clip": (self.clip >= 0, "a positive limit, or 0 for none"),
-            "warmup": (self.warmup is None or self.warmup >= 0, "0 or more steps"),
-            "schedule": (self.schedule in SCHEDULES, "one of " + ", ".join(SCHEDULES)),
-            "decay_fraction": (0 <= self.decay_fraction <= 1, "a number from 0 to 1"),
-            "final_lr_fraction": (0 <= self.final_lr_fraction <= 1, "a number from 0 to 1"),
-        }
-        for key, (valid, wanted) in rules.items():
-            if not valid:
-                raise StrettoError(f"optim.{key}={getattr(self, key)} is not valid. Set it to {wanted}.")
+        check_numbers(self, "optim.")
+        one_of("optim.schedule", self.schedule, *SCHEDULES)
+        if len(self.betas) != 2:
+            raise StrettoError(
+                f"optim.betas={self.betas} is not valid. Set it to two numbers, such as [0.9,0.95]."
+            )
 
 
 @dataclass
 class CheckpointConfig:
     every: int = option(500, "steps between checkpoints; the last step is always saved; 0 for only that")
-    keep: int = option(2, "how many of the newest checkpoints stay on disk, besides the best")
+    keep: int = option(2, "how many of the newest checkpoints stay on disk, besides the best", least=1)
     resume_from: int | str | None = option(
         None, "go back to this kept step, or to best; later checkpoints move to run_dir/abandoned"
     )
 
     def __post_init__(self) -> None:
-        at_least(0, "checkpoint.", self, "every")
-        at_least(1, "checkpoint.", self, "keep")
+        check_numbers(self, "checkpoint.")
         if self.resume_from not in (None, "best") and not str(self.resume_from).isdecimal():
             raise StrettoError(
                 f"checkpoint.resume_from={self.resume_from} is not valid. Set it to a kept step or to best."
@@ -117,12 +105,11 @@ class CheckpointConfig:
 
 @dataclass
 class LogConfig:
-    every: int = option(10, "steps between lines of progress, when not on a terminal")
+    every: int = option(10, "steps between lines of progress, when not on a terminal", least=1)
     tensorboard: bool = option(True, "write curves to run_dir/tensorboard")
     wandb: str | None = option(None, "the Weights & Biases project to log to")
     sample_tokens: int = option(0, "length of the sample that is printed at the end; 0 for none")
     sample_prompt: str = option("The ", "how that sample starts")
 
     def __post_init__(self) -> None:
-        at_least(1, "log.", self, "every")
-        at_least(0, "log.", self, "sample_tokens")
+        check_numbers(self, "log.")

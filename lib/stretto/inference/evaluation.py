@@ -46,6 +46,8 @@ def _evaluate(config: EvaluateConfig, mesh: Mesh) -> float:
     with scorer as score:
         loss = mean_loss(score, rows, config.train.micro_batch, mesh)
     perplexity = torch.tensor(loss, dtype=torch.float64).exp()  # math.exp would raise where this gives inf
+    if isinstance(trained.weights, Saved):
+        announce(f"{config.run_dir} at step {trained.weights.step}")
     announce(f"{rows.summary()}\nloss {loss:.6f}, perplexity {perplexity:.3f}")
     return loss
 

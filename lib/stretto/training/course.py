@@ -58,6 +58,8 @@ class Course:
             "went_back": going_back.request_of(config),
             "valid": valid.fingerprint if valid else None,
         }
+        if saved and "valid" not in saved.info and saved.info["config"]["data"]["valid"] == config.data.valid:
+            on_first_rank(mesh, lambda: retention.name_validation_data(checkpoints.root, info["valid"]))
         best_loss = on_first_rank(mesh, lambda: retention.best_loss(checkpoints.root, info["valid"]))
         return cls(settled, checkpoints, info, length, rewarm, health, best_loss, unvalidated, went_back)
 
@@ -74,7 +76,8 @@ class Course:
         self.checkpoints.retention.healthy = step if last and not health.high else health.healthy
         if health.ruined >= PATIENCE:
             raise self.divergence()
-        if not health.ruined and (health.high == PATIENCE or (last and health.high >= 3)):
+        ends_high = last and (health.high >= 3 or health.ruined)
+        if health.ruined <= 1 and (health.high == PATIENCE or ends_high):
             self.checkpoints.wait()
             announce(
                 f"Warning: {health.describe()} {going_back.advice(self.checkpoints.root, health.healthy)}"
@@ -86,7 +89,9 @@ class Course:
     def with_advice(self, error: Diverged) -> Diverged:
         self.checkpoints.wait()  # all ranks are here, so a good save that is in flight can finish
         root, healthy = self.checkpoints.root, self.health.healthy
-        advice = on_first_rank(self.checkpoints.mesh, lambda: going_back.mark_diverged(root, healthy))
+        advice = on_first_rank(
+            self.checkpoints.mesh, lambda: going_back.mark_diverged(self.config, root, healthy)
+        )
         return Diverged(f"{error} {advice}")
 
     def is_before_decay(self, step: int) -> bool:

@@ -15,6 +15,7 @@ from stretto.planning.summary import summary
 from stretto.runtime.launch import choose_device
 from stretto.runtime.progress import announce
 from stretto.training.checkpoint import read_newest_manifest
+from stretto.training.going_back import planned_start
 from stretto.training.inputs import Inputs
 from stretto.training.run_folder import DifferentRun
 
@@ -27,10 +28,11 @@ def dry_run(config: TrainConfig) -> None:
     count_replicas(hardware.ranks, config.parallel.tp)  # a wrong tp is named before a model is cut by it
     saved, details = read_newest_manifest(config.run_dir), {}
     if saved and saved.info["config"]["data"]["train"] == config.data.train:
+        start = planned_start(config, saved)
+        done, stored = (start.step, start.info) if start else (0, saved.info)
+        resumes = f"after step {done:,}" if done else "from the beginning"
         with suppress(DifferentRun):
-            announce(
-                _summary(config, hardware, saved.step, saved.info, {"resumes": f"after step {saved.step:,}"})
-            )
+            announce(_summary(config, hardware, done, stored, {"resumes": resumes}))
             return
     if saved:
         details["note"] = "run_dir holds a run with another model or other data; this plans a new one"

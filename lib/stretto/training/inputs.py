@@ -20,13 +20,8 @@ class Inputs:
     def __init__(self, config: TrainConfig, stored: dict[str, Any] | None, today: date | None = None) -> None:
         """`stored` is the info of one of the run's checkpoints, and `today` the date that templates see."""
         if config.optim.lr is None:
-            lr = (
-                stored["config"]["optim"]["lr"]
-                if stored
-                else LORA_RATE
-                if config.lora.rank
-                else FINE_TUNING_RATE
-            )
+            default = LORA_RATE if config.lora.rank else FINE_TUNING_RATE
+            lr = stored["config"]["optim"]["lr"] if stored else default
             config = replace(config, optim=replace(config.optim, lr=lr))
         self.config, self.stored, self.today = config, stored, today
         self._stored_blueprint = Blueprint.from_json(stored["blueprint"]) if stored else None

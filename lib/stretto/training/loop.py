@@ -65,7 +65,7 @@ class Loop:
                 yield number
                 if self.stopping:
                     return
-        if self.course.health.ruined:
+        if self.course.health.ruined > 1:  # one such loss may be a batch's own
             raise self.course.divergence()
 
     def _launch(self, number: int, step: StepBatches, start: Moment) -> Launched:

@@ -1,6 +1,6 @@
 """The learning rate schedule, and the second warm-up of a run whose rate would jump on resume."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stretto.config import SCHEDULES, OptimConfig
@@ -54,7 +54,7 @@ class Rewarm:
         last = old.limit(learning_rate(before, done, total), done)
         due = old.limit(learning_rate(before, done + 1, max(total, done + 1)), done + 1)
         warmup = before.warmup if optim.warmup is None else optim.warmup
-        now = OptimConfig(**{**vars(optim), "warmup": warmup})
+        now = replace(optim, warmup=warmup)
         if old.limit(learning_rate(now, done + 1, steps), done + 1) <= max(last, due) * (1 + 1e-9):
             return old
         return cls(done, last, default_warmup(steps - done) if optim.warmup is None else optim.warmup)

@@ -77,7 +77,7 @@ def locked(folder: Path, mesh: Mesh) -> Iterator[None]:
 
 def _require_own(folder: Path) -> None:
     """Other files may lie beside a run's, but not under their names."""
-    for path in _strangers(folder):
+    if path := next(_strangers(folder), None):
         raise StrettoError(
             f"A run would write over {path}, and nothing shows that Stretto made it. "
             "Move it away, or set another run_dir."
@@ -85,8 +85,8 @@ def _require_own(folder: Path) -> None:
 
 
 def _strangers(folder: Path) -> Iterator[Path]:
-    yield from (path for path in folder.glob(f"{CHECKPOINTS}/step-*.partial") if not folders.is_own(path))
-    yield from (path for path in folder.glob(f"{CHECKPOINTS}/frozen-*.partial") if not folders.is_own(path))
+    for drafts in ("step-*.partial", "frozen-*.partial"):
+        yield from (path for path in folder.glob(f"{CHECKPOINTS}/{drafts}") if not folders.is_own(path))
     yield from (path for path in folder.glob(f"{PROFILE}/rank*.json") if not _is_trace(path))
     yield from (folder / name for name in (CHECKPOINTS, PROFILE, ABANDONED) if (folder / name).is_file())
     if _has_settings(folder):

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from stretto.runtime import files
@@ -55,6 +56,12 @@ def read_sums(folder: Path) -> dict[str, str]:
     return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
 
 
+def changed(folder: Path, names: list[str], sums: dict[str, str]) -> str | None:
+    """Says which of these files is the first to differ from its checksum, if any does."""
+    differing = (name for name in names if checksum(folder / name) != sums.get(name))
+    return next((f"{name} does not match its checksum" for name in differing), None)
+
+
 def publish(folder: Path, manifest: str, sums: dict[str, str]) -> Path:
     """Complete a draft and rename it, durably. A name that is taken, by a damaged one, gets a number."""
     (folder / MANIFEST).write_text(manifest, "utf-8")
@@ -64,6 +71,16 @@ def publish(folder: Path, manifest: str, sums: dict[str, str]) -> Path:
     destination = next(path for path in map(folder.with_name, names) if not path.exists())
     files.publish(folder, destination)
     return destination
+
+
+def publish_frozen(folder: Path, manifest: str, sums: dict[str, str]) -> Path:
+    """A run that went back to its beginning writes its base again, and keeps the copy that it has."""
+    for other in listed(folder.parent, "frozen"):
+        with suppress(OSError):
+            if sums.items() <= read_sums(other).items() and not changed(other, list(sums), sums):
+                shutil.rmtree(folder)
+                return other
+    return publish(folder, manifest, sums)
 
 
 def remove(folder: Path) -> None:

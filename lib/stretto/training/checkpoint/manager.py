@@ -32,7 +32,9 @@ class Written:
 
     @classmethod
     def frozen_of(cls, saved: Saved) -> "Written":
-        index = {key: entry for key, entry in saved.index.items() if entry["chunks"][0]["file"][:3] == "../"}
+        index = {
+            key: entry for key, entry in saved.index.items() if entry["chunks"][0]["file"].startswith("../")
+        }
         sums = folders.read_sums(saved.folder)
         return cls(index, {name: sums[name] for name in storage.files_of(index)})
 
@@ -170,7 +172,7 @@ class Checkpoints:
         draft = folders.draft(self.root, step, "frozen")
         written = self._write_tensors(draft, boxes)
         manifest = {"format": FORMAT, "tensors": written.index}
-        (folder,) = self._on(1, lambda: folders.publish(draft, json.dumps(manifest), written.sums))
+        (folder,) = self._on(1, lambda: folders.publish_frozen(draft, json.dumps(manifest), written.sums))
         return written.seen_from_beside(folder.name)
 
     def _write_tensors(self, draft: Path, boxes: list[Box]) -> Written:

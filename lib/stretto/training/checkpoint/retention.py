@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stretto.training.checkpoint import folders
@@ -39,6 +39,13 @@ def best_loss(root: Path, data: str | None) -> float:
     folder = best_by_data(whole(root)).get(data)
     loss = Notes.of(folder).valid_loss if folder else None
     return math.inf if loss is None else loss
+
+
+def name_validation_data(root: Path, data: str | None) -> None:
+    """Format 1 did not note which rows gave its losses. With that, they compete with later ones."""
+    for path in whole(root):
+        if not (path / folders.NOTES).exists():
+            replace(Notes.of(path), valid_data=data).write(path)
 
 
 def newest_up_to(checkpoints: list[Path], step: int) -> Path | None:

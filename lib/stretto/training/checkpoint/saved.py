@@ -80,6 +80,11 @@ def read_weights(run_dir: str | Path, step: int | str = "latest", group: Process
     """
     root = Path(run_dir) / folders.CHECKPOINTS
     saved = newest(root, group, False)[0] if step == "latest" else chosen(root, "step", step, group, False)
+    if saved is None and (folder := Path(run_dir)) in folders.listed(folder.parent):
+        raise StrettoError(
+            f"{run_dir} is one checkpoint of a run. "
+            f"Set run_dir={folder.absolute().parents[1]} step={folders.step_of(folder)}."
+        )
     if saved is None:
         raise StrettoError(
             f"{run_dir} has no checkpoint. Set run_dir to the folder of a run that has saved one."
@@ -91,7 +96,7 @@ def read_newest_manifest(run_dir: str | Path) -> Saved | None:
     """The newest checkpoint whose manifest is whole, for its `step` and `info`. No tensor is checked."""
     for folder in folders.listed(Path(run_dir) / folders.CHECKPOINTS):
         with suppress(OSError):
-            if not _changed(folder, [folders.MANIFEST], folders.read_sums(folder)):
+            if not folders.changed(folder, [folders.MANIFEST], folders.read_sums(folder)):
                 return Saved(folder)
     return None
 
@@ -125,9 +130,8 @@ def chosen(
     listed, best = gather((folders.listed(root), retention.best(root)), group)[0]
     if not listed:
         return None
-    folder = next((path for path in listed if str(folders.step_of(path)) == str(step)), None)
-    if step == "best":
-        folder = best
+    numbered = (path for path in listed if str(folders.step_of(path)) == str(step))
+    folder = best if step == "best" else next(numbered, None)
     if folder is None and step == "best":
         cause = "none of them was validated (data.valid or data.valid_fraction gives a run a best one)"
     elif folder is None:
@@ -148,16 +152,11 @@ def _fault(folder: Path, group: ProcessGroup | None, optimizer: bool) -> str | N
     rank, size = (0, 1) if group is None else (group.rank(), group.size())
     try:
         sums = folders.read_sums(folder)
-        fault = _changed(folder, [folders.MANIFEST], sums)
+        fault = folders.changed(folder, [folders.MANIFEST], sums)
         if fault is None:
             index = Saved(folder).index
             used = {key: index[key] for key in index if optimizer or not storage.is_optimizer_state(key)}
-            fault = _changed(folder, storage.files_of(used)[rank::size], sums)
+            fault = folders.changed(folder, storage.files_of(used)[rank::size], sums)
     except OSError as error:
         fault = f"{os.path.relpath(error.filename or folder, folder)} cannot be read ({error.strerror})"
     return next(filter(None, gather(fault, group)), None)
-
-
-def _changed(folder: Path, names: list[str], sums: dict[str, str]) -> str | None:
-    changed = (name for name in names if folders.checksum(folder / name) != sums.get(name))
-    return next((f"{name} does not match its checksum" for name in changed), None)
