@@ -108,7 +108,7 @@ def test_a_launchers_local_rank_leaves_the_overrides_alone():
 def test_a_pretrained_model_sheds_the_default_preset_only():
     (config,) = configs("model.pretrained=any model.dropout=0.1")
     assert config.model.given() == {"dropout": 0.1}
-    assert config.optim.lr < configs("")[0].optim.lr
+    assert config.optim.lr is None  # the run chooses it
     assert configs("model=tiny model.pretrained=any")[0].model.layers
 
 

@@ -5,12 +5,14 @@ import os
 import re
 import shutil
 import signal
+from pathlib import Path
 from unittest import mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks.runs import same_result
+from stretto.errors import StrettoError
 from stretto.training import loop, validation
 from stretto.training.checkpoint import folders, read_weights
 from stretto.training.health import Health
@@ -75,6 +77,22 @@ def test_going_back_loses_nothing_and_happens_once(job, tmp_path):
     assert [point.value for point in points] == pytest.approx([line["loss"] for line in lines])
     assert "Going back to step 2" in job("run", *back, "optim.lr=1e-4", "train.steps=2")  # another experiment
     assert len(job.metrics("run")) == 2 and len(list(folder.glob("checkpoints/frozen-*"))) == 1
+
+
+def test_a_job_that_is_killed_while_it_goes_back_loses_nothing(job, tmp_path):
+    keys = ["checkpoint.every=1", "checkpoint.keep=3", "train.steps=3", "data.valid=null"]
+    job("run", *keys)
+    rename = Path.rename
+
+    def rename_and_die(path, target):
+        rename(path, target)
+        raise StrettoError("killed")
+
+    with mock.patch.object(Path, "rename", rename_and_die):
+        job("run", *keys, "checkpoint.resume_from=1", refused=True)
+    assert "Resuming after step 1" in job("run", *keys, "checkpoint.resume_from=1")
+    assert sorted(map(kept, tmp_path.glob("run/abandoned/*"))) == [[2], [3]]
+    assert same_result(tmp_path / "run", tmp_path / "run/abandoned/1")
 
 
 def test_a_wsd_run_is_extended_from_before_its_decay(job, tmp_path):

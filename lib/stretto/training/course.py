@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from stretto.comm.mesh import on_first_rank
@@ -58,7 +59,7 @@ class Course:
             "went_back": going_back.request_of(config),
             "valid": valid.fingerprint if valid else None,
         }
-        if saved and "valid" not in saved.info and saved.info["config"]["data"]["valid"] == config.data.valid:
+        if saved and "valid" not in saved.info and _names_same_validation_files(saved.info, config):
             on_first_rank(mesh, lambda: retention.name_validation_data(checkpoints.root, info["valid"]))
         best_loss = on_first_rank(mesh, lambda: retention.best_loss(checkpoints.root, info["valid"]))
         return cls(settled, checkpoints, info, length, rewarm, health, best_loss, unvalidated, went_back)
@@ -114,3 +115,10 @@ class Course:
         self.unvalidated = notes.unvalidated
         self.best_loss = min(self.best_loss, math.inf if notes.valid_loss is None else notes.valid_loss)
         return replace(notes, valid_data=self.info["valid"], before_decay=self.is_before_decay(step))
+
+
+def _names_same_validation_files(stored: dict[str, Any], config: TrainConfig) -> bool:
+    """They may have moved."""
+    before = replace(config.data, valid=stored["config"]["data"]["valid"], valid_fraction=None)
+    old, new = ([Path(str(entry)).name for entry in data.entries("valid")] for data in (before, config.data))
+    return old == new
