@@ -101,7 +101,7 @@ def test_data_without_targets_is_refused_on_every_rank(job, tmp_path):
     [
         ("parallel.tp=3", "does not divide the world size"),
         ("model.vocab_size=100", "257 tokens and the model only 100"),
-        ("model.positions=learned model.max_positions=16", "Lower data.seq_len"),
+        ("model.positions=learned model.max_positions=16", "Set data.seq_len=16 or less"),
         ("model.layers=null", "model.layers is not set"),
         ("model.rope_scaling={factor:2}", "needs exactly these keys"),
         ("train.precision=fp8 device=cpu", "fp8 needs"),
