@@ -109,6 +109,35 @@ def test_each_kernel_passes_until_it_is_spoilt(name, fault):
         assert checked(job, name)[name].failed
 
 
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("norm", altering(torch.linalg, "vector_norm", lambda x: x * 1.05 if x.shape[-1] == 1 else x)),
+        ("fused head", altering(cross_entropy, "_scaled", lambda x: x * 1.05)),
+    ],
+    ids=["norm", "head"],
+)
+def test_the_override_of_a_fusion_gets_a_step_past_its_fault(name, fault):
+    with fault:
+        rows = checked(job_of(), name, ladder=LADDER[:2])
+    assert failures(rows) == {name: f"train.fused_{name.split()[-1]}=false"}
+    assert rows["deferred weight gradients"].result == "ok"
+
+
+def test_a_kernel_that_fails_only_within_a_model_still_gets_its_override():
+    with attention_gradient_off():
+        rows = checked(job_of("model.layers=1"), ladder=LADDER[:2], ingredients=checks.INGREDIENTS)
+    assert failures(rows) == {"fused attention in a step": "train.fused_attention=false"}
+    assert rows["engine: stage 0"].result == rows["deferred weight gradients"].result == "ok"
+
+
+def test_a_fault_that_does_not_come_again_is_still_a_failure():
+    factors = iter([1.05, 1.05])  # in the warm-up, and in the step that is compared
+    with altering(cross_entropy, "_scaled", lambda x: x * next(factors, 1)):
+        rows = checked(job_of("model.layers=1"), ladder=LADDER[:1], ingredients=checks.INGREDIENTS[:1])
+    assert list(failures(rows)) == ["engine: stage 0"]
+
+
 def test_an_update_that_never_reaches_the_bf16_weights():
     update = base.Engine._update
     with mock.patch.object(
@@ -170,6 +199,18 @@ def test_a_stale_graph_input(stale):
     assert (rows["CUDA graphs"].result, rows["CUDA graphs"].override) == (
         ("FAILED", "train.graphs=false") if stale else ("ok", "")
     )
+
+
+def test_a_graph_of_whole_rows_is_compared_too():
+    def launch(shelf, work, inputs, role):
+        shelf.graphs[role] = None
+        is_whole = bool(inputs[0].slices[0].bounds[2])
+        shelf.seen[is_whole] += 1
+        return work(inputs) * (1.05 if is_whole and shelf.seen[is_whole] > graphs.WARM_UP else 1)
+
+    with mock.patch.object(graphs._Shelf, "launch", launch):
+        (row,) = checked(job_of("train.compile=false", hardware=A_GPU), ladder=["CUDA graphs"]).values()
+    assert row.failed and "loss of whole rows" in row.detail
 
 
 def test_a_fault_in_compiled_code_is_not_blamed_on_the_graphs_above_it():
@@ -236,6 +277,11 @@ def test_honest_ranks_pass_every_transfer_and_every_rung(ranks):
     assert [note.split(",")[0] for note in rows["bus rates"].notes[1:]] == ["bus of TP 2", "bus of DP 2"]
 
 
+def test_ranks_pass_without_the_fused_norm_and_head(ranks):
+    overrides = ["train.fused_norm=false", "train.fused_head=false", "model.tied=true", "model.norm=layer"]
+    assert not failures(on_four_ranks(ranks, overrides, "none", ladder=["engine: stage 1"]))
+
+
 def test_the_delays_bring_out_a_missing_wait_for_the_side_stream(ranks):
     rows = on_four_ranks(
         ranks, [], "thread", ["collectives", "side stream"], [LADDER[0], "overlapped exchanges"]
@@ -258,7 +304,13 @@ def test_a_missing_wait_in_a_whole_step(ranks, fault, name):
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["parallel.zero=3"], ["parallel.offload=true"], ["train.precision=fp8", "parallel.wire=int8"]],
+    [
+        [],
+        ["parallel.zero=3"],
+        ["parallel.offload=true"],
+        ["train.precision=fp8", "parallel.wire=int8"],
+        ["train.recompute=full", "train.sparse_embedding=true"],
+    ],
     ids=str,
 )
 def test_the_advice_for_any_one_path_is_a_valid_job_without_it(options):
@@ -276,4 +328,4 @@ def test_the_advice_for_any_one_path_is_a_valid_job_without_it(options):
         if (row := checker.rows[0]).override:
             assert check.switch(job.having([row.override]).plan).off_because, row
         elif row.failed:
-            assert row.name in ("matmul", "norm", "fused head", "collectives", "bus rates", "engine: stage 0")
+            assert row.name in ("matmul", "collectives", "bus rates", "engine: stage 0")

@@ -85,6 +85,11 @@ def test_a_job_that_fits_is_sampled_at_its_own_sizes(job):
     assert (job.sample.rows, job.sample.length) == (2, 4096)
 
 
+def test_a_job_that_fits_only_by_recomputing_is_sampled_at_its_own_sizes():
+    sample = job_on(1, 24, "lora.rank=8", "train.recompute=full", "train.micro_batch=4").sample
+    assert (sample.blueprint.architecture.layers, sample.rows, sample.length) == (2, 4, 4096)
+
+
 @pytest.mark.parametrize("gib", [8, 24, 80])
 def test_the_sample_of_a_70b_model_fits_one_card(gib):
     job = job_on(1, gib, *SEVENTY_B, "data.seq_len=131072")

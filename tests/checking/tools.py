@@ -1,6 +1,7 @@
 """Jobs, planted faults, and workers without processes, for the tests of the check."""
 
 import contextlib
+import functools
 from dataclasses import replace
 from unittest import mock
 
@@ -8,7 +9,6 @@ import torch
 
 from stretto.checking import checks
 from stretto.checking.checker import Checker
-from stretto.checking.isolation import Failed, Failure
 from stretto.checking.job import Budget, Job
 from stretto.checking.survey import describe
 from stretto.checking.worker import Worker
@@ -27,15 +27,18 @@ SMALL = [
 ]
 BUDGET = Budget(GIB, 2**33, 48)
 CPU = torch.device("cpu")
-BY_NAME = {check.name: check for check in (*checks.KERNELS, *checks.TRANSFERS, *checks.LADDER)}
+BY_NAME = {
+    check.name: check for check in (*checks.KERNELS, *checks.TRANSFERS, *checks.LADDER, *checks.INGREDIENTS)
+}
 
 
-def config_of(*overrides):
-    return Composer(TrainConfig).load([*SMALL, *overrides])
+@functools.cache
+def described(*overrides):
+    return describe(Composer(TrainConfig).load([*SMALL, *overrides]))
 
 
 def job_of(*overrides, ranks=1, hardware=None):
-    return Job.of(*describe(config_of(*overrides)), hardware or Hardware.of(CPU, ranks), BUDGET)
+    return Job.of(*described(*overrides), hardware or Hardware.of(CPU, ranks), BUDGET)
 
 
 class InProcess:
@@ -51,22 +54,19 @@ class InProcess:
         return [(Hardware.of(CPU, 1), {"device": "a CPU"})]
 
     def ask(self, order, seconds):
-        try:
-            with torch.random.fork_rng():
-                return gather(order(self.worker), self.control)
-        except ZeroDivisionError as error:  # the one that tests plant
-            raise Failed(Failure("raised", str(error)), "") from None
+        with torch.random.fork_rng():
+            return gather(order(self.worker), self.control)
 
     def close(self):
         pass
 
 
-def checked(job, *names, ladder=(), mesh=None):
+def checked(job, *names, ladder=(), ingredients=(), mesh=None):
     """The rows of these checks, by name."""
     checker = Checker(job, InProcess(control=mesh and mesh.control, mesh=mesh))
     checker.seed = 0
     checker.run([BY_NAME[name] for name in names])
-    checker.climb([BY_NAME[name] for name in ladder])
+    checker.climb([BY_NAME[name] for name in ladder], ingredients)
     return {row.name: row for row in checker.rows}
 
 

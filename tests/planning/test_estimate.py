@@ -14,6 +14,7 @@ from stretto.ops.cpu import matmul
 from stretto.planning.estimate import fits, flops_per_token, memory, remedy
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
+from stretto.planning.kernels import kernels_of
 from stretto.planning.plan import engine_options, make_plan, model_options
 from stretto.training.engines import build_engine
 from stretto.training.trainer import Trainer
@@ -68,7 +69,11 @@ def estimate_and_peak(group, overrides, folder):
     model = facts.blueprint.build(mesh.tp_group, **model_options(config, facts, plan))
     engine = build_engine(model, awkward, mesh, config.optim, **engine_options(plan))
     ids = torch.zeros(plan.micro_batch, 256, dtype=torch.int64)
-    with mock.patch.object(matmul, "MKL_IS_SLOW", False), profile(profile_memory=True) as trace:
+    with (
+        kernels_of(plan),
+        mock.patch.object(matmul, "MKL_IS_SLOW", False),
+        profile(profile_memory=True) as trace,
+    ):
         engine.accumulate([Batch(ids, ids, torch.arange(0, ids.numel() + 1, 256))], 1.0)
     engine.release()
     return memory(facts, plan, 256)["activations"], peak_of(trace, folder / f"{mesh.rank}.json")
@@ -79,9 +84,10 @@ def estimate_and_peak(group, overrides, folder):
     [
         (1, "model.hidden_size=128 parallel.slices=4 train.global_batch=1 train.defer_gradients=false"),
         (1, "model.hidden_size=128 parallel.slices=4 train.global_batch=1"),
+        (1, "model.hidden_size=16 parallel.slices=2 train.global_batch=2 train.fused_head=false"),
         (WORLD, f"model.hidden_size=16 parallel.tp={WORLD} parallel.slices=1 train.global_batch=4"),
     ],
-    ids=["a gradient for each slice", "no gradient", "two buffers of logits"],
+    ids=["a gradient for each slice", "no gradient", "all logits", "two buffers of logits"],
 )
 def test_the_estimate_counts_the_heads_buffers(ranks, tmp_path, world, overrides):
     overrides += " model.heads=4 model.layers=1 model.vocab_size=16384"

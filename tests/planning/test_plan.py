@@ -15,7 +15,7 @@ from stretto.errors import StrettoError
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
-from stretto.planning.plan import make_plan, model_options, without
+from stretto.planning.plan import make_plan, model_options, with_overrides
 from stretto.planning.summary import summary
 from stretto.training import run_folder
 
@@ -117,7 +117,7 @@ def test_each_path_has_an_override_that_turns_it_off_as_typed(variant):
     before = planned(overrides)
     for path in before.fast_paths:
         typed = Composer(TrainConfig).load(["data.seq_len=128", *overrides.split(), path.override])
-        assert typed == without(config, path)
+        assert typed == with_overrides(config, [path.override])
         blueprint = replace(facts.blueprint, args=typed.model.args)
         after = make_plan(typed, replace(facts, blueprint=blueprint), GPUS)
         assert set(off(after)) == {*off(before), path.name, *dependants.get(path.name, ())}

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from stretto.comm import gloo
-from stretto.runtime.modes import DispatchMode, tensors_in, written_arguments
+from stretto.runtime.modes import DispatchMode, written_arguments
 from tests.streams.device import Device, Event, Race, Stream
 from tests.streams.nccl import Nccl
 
@@ -61,9 +61,12 @@ def _streams_in(module, device):
 
 
 def _dense(nested):
-    """A sparse tensor's memory is that of its indices and values."""
-    tensors = [x for x in tensors_in(nested) if not x.is_meta]
-    return [part for x in tensors for part in ((x._indices(), x._values()) if x.is_sparse else (x,))]
+    """The tensors in an operator's arguments or results. A sparse one counts as its indices and values."""
+    if isinstance(nested, list | tuple):
+        return [x for each in nested for x in _dense(each)]
+    if not isinstance(nested, Tensor) or nested.is_meta:
+        return []
+    return [nested._indices(), nested._values()] if nested.is_sparse else [nested]
 
 
 class _Operations(DispatchMode):
@@ -82,12 +85,13 @@ class _Operations(DispatchMode):
         if op.namespace in ("c10d", "_c10d_functional"):
             arguments = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
             return (self.nccl.call if op.namespace == "c10d" else self.nccl.call_functional)(op, arguments)
-        given = _dense((args, kwargs))
+        given = _dense((*args, *kwargs.values()))
         pinned = [device.block_of(x).pinned for x in given]
         transfers = op is aten.copy_.default and pinned[0] != pinned[1]
         stream = device.host if any(pinned) and not transfers else device.current
         reads = [] if op.overloadpacket in _READ_NOTHING else given
-        device.launch(stream, str(op), reads, _dense(written_arguments(op, args, kwargs)))
+        writes = _dense(written_arguments(op, args, kwargs)) if op._schema.is_mutable else []
+        device.launch(stream, str(op), reads, writes)
         if transfers and not any(args[2:]):  # a blocking copy
             stream.synchronize()
         result = op(*args, **kwargs)

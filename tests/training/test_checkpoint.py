@@ -330,20 +330,30 @@ def test_weights_are_checked_once_and_without_the_optimizers_state(ranks, tmp_pa
         Checkpoints(tmp_path, mesh_of(None, 1)).latest()
 
 
-def test_host_memory_is_one_block_of_the_size_needed_and_pinned_while_in_use():
+def test_host_memory_is_one_block_of_the_size_needed():
     tensors = [torch.ones(1025), torch.ones(3, 11, dtype=BF16), torch.ones(())]
     memory, places = snapshot.host_copies(tensors)
     for number, (place, tensor) in enumerate(zip(places, tensors, strict=True)):
         assert place.fill_(number).shape == tensor.shape and place.untyped_storage().size() == tensor.nbytes
     assert [place.unique().item() for place in places] == [0, 1, 2]
     assert memory.nbytes == 4160 + 128 + 64 and memory.any()
-    owner = threading.Event()
-    with mock.patch.multiple(torch.cuda, cudart=mock.DEFAULT, check_error=mock.DEFAULT) as cuda:
+
+
+@pytest.mark.parametrize("status", ["success", "out of memory"])
+def test_host_memory_is_pinned_while_in_use_and_a_refusal_is_no_failure(status):
+    memory, owner, runtime, threads = torch.ones(9), threading.Event(), mock.Mock(), []
+    runtime.cudaError.success = "success"
+    runtime.cudaHostRegister.side_effect = lambda *_: threads.append(threading.current_thread()) or status
+    with mock.patch.multiple(
+        torch.cuda, cudart=lambda: runtime, current_device=lambda: 3, set_device=runtime.use
+    ):
         snapshot.pin(memory, owner)
     del owner
-    assert cuda["cudart"].return_value.mock_calls == [
+    assert threads != [threading.current_thread()]
+    assert runtime.mock_calls == [
+        mock.call.use(3),
         mock.call.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0),
-        mock.call.cudaHostUnregister(memory.data_ptr()),
+        *[mock.call.cudaHostUnregister(memory.data_ptr())] * (status == "success"),
     ]
 
 

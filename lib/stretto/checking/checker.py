@@ -50,14 +50,29 @@ class Checker:
         for check in checks:
             self.rows.append(self.attempt(check, self.remaining_job(check)))
 
-    def climb(self, ladder: Sequence[Check]) -> None:
-        """Run each check with the later ones' paths turned off."""
+    def climb(self, ladder: Sequence[Check], ingredients: Sequence[Check] = ()) -> None:
+        """Run each check with the later ones' paths turned off.
+
+        If the first fails, its `ingredients` become rungs too, so that the fault gets an override.
+        """
         for index, check in enumerate(ladder):
             job = self.remaining_job()
             # Twice, because turning one path off can turn another on: DeepSpeed's engine rules out graphs.
             for later in [*reversed(ladder[index + 1 :])] * 2:
                 job = job.having([later.override(job)])
-            self.rows.append(self.attempt(check, job))
+            row = self.attempt(check, job)
+            if index == 0 and row.failed and ingredients:
+                self.trace(row, [check, *ingredients, *ladder[1:]])
+                return
+            self.rows.append(row)
+
+    def trace(self, failure: Row, ladder: Sequence[Check], ingredients: Sequence[Check] = ()) -> None:
+        """Find the path behind a failure of several together."""
+        known = len(self.rows)
+        self.climb(ladder, ingredients)
+        # A fault that does not come again, such as a race, is a fault all the same.
+        if not any(row.failed for row in self.rows[known:]):
+            self.rows.append(failure)
 
     def remaining_job(self, check: Check | None = None) -> Job:
         """The job without the paths that have failed. A `check` keeps its own path on."""

@@ -18,11 +18,14 @@ class Switch(NamedTuple):
     off_because: str | None = None
 
 
+SwitchOf = Callable[[Plan], FastPath | Switch]  # finds a check's path in a plan
+
+
 @dataclass(frozen=True)
 class Check:
     name: str
     run: Callable[[Bench], Iterable[Finding]]  # in a worker, on every rank
-    switch: Callable[[Plan], FastPath | Switch] = lambda plan: Switch()
+    switch: SwitchOf = lambda plan: Switch()
     used: Callable[[Job], object] = lambda job: True  # if not, the proof leaves it out
     needs: tuple[str, ...] = ()  # it is skipped once one of these has failed
     patience: float = 1.0  # its time limit, as a multiple of the usual one
@@ -70,6 +73,14 @@ def _int8_wire(plan: Plan) -> Switch:
     return _int8(plan) if plan.tp > 1 else Switch("parallel.wire=exact", "parallel.tp=1")
 
 
+def _recomputation(plan: Plan) -> Switch:
+    return _unless(plan.recompute != "none", "train.recompute=none", "train.recompute=none")
+
+
+def _sparse_embedding(plan: Plan) -> Switch:
+    return _unless(plan.sparse_embedding, "train.sparse_embedding=false", "train.sparse_embedding=false")
+
+
 def _stage_1(plan: Plan) -> Switch:
     reason = "one replica" if plan.replicas == 1 else "parallel.zero=0"
     return _unless(plan.replicas > 1 and plan.zero, reason, _to_stage(0, plan))
@@ -99,14 +110,15 @@ KERNELS = (
     ),
     Check("attention: window", attention.windowed, _fused, lambda job: job.shape.window),
     Check("attention: dropout", attention.dropped, _fused, lambda job: job.shape.attention_dropout),
-    Check("matmul", kernels.matmul),
+    # On a GPU it is torch's own, and so its own reference.
+    Check("matmul", kernels.matmul, used=lambda job: job.hardware.device != "cuda"),
     Check("matmul: fp32 sum", kernels.accumulation, _accumulation),
     Check("matmul: fp8", kernels.fp8_matmul, _fp8),
-    Check("norm", kernels.normalisation),
+    Check("norm", kernels.normalisation, attrgetter("fused_norm")),
     Check("AdamW", kernels.adamw, _triton),
     Check("softmax: statistics", kernels.softmax_statistics, _triton),
     Check("softmax: gradient", kernels.softmax_gradient, _triton),
-    Check("fused head", kernels.head),
+    Check("fused head", kernels.head, attrgetter("fused_head")),
     Check("int8: codec", kernels.int8_codec, _int8, lambda job: job.plan.tp > 1),
 )
 
@@ -118,7 +130,7 @@ TRANSFERS = (
 )
 
 
-def _rung(name: str, switch: Callable[[Plan], FastPath | Switch], patience: float = 1.0) -> Check:
+def _rung(name: str, switch: SwitchOf, patience: float = 1.0) -> Check:
     return Check(name, steps.step, switch, needs=(*_LINKED, "engine: stage 0"), patience=patience)
 
 
@@ -136,3 +148,17 @@ LADDER = (
     _rung("compilation", attrgetter("compilation"), patience=5),
     _rung("CUDA graphs", attrgetter("graphs"), patience=5),
 )
+
+# The first rung has all of these. A kernel may pass alone, and fail on the strides and sizes of a model.
+_WITHIN_STAGE_0: dict[str, SwitchOf] = {
+    "fused attention": _fused,
+    "fused norm": attrgetter("fused_norm"),
+    "fused head": attrgetter("fused_head"),
+    "Triton kernels": attrgetter("triton"),
+    "in-matmul accumulation": attrgetter("matmul_accumulation"),
+    "recomputation": _recomputation,
+    "sparse embedding": _sparse_embedding,
+    "fp8": _fp8,
+    "int8": _int8_wire,
+}
+INGREDIENTS = tuple(_rung(f"{name} in a step", switch) for name, switch in _WITHIN_STAGE_0.items())

@@ -1,7 +1,5 @@
 """The job that is checked, and how much of it fits in a check."""
 
-import contextlib
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -15,7 +13,7 @@ from stretto.planning.blueprint import FREE_OF_WEIGHTS, Blueprint
 from stretto.planning.estimate import flops_per_token, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
-from stretto.planning.plan import Plan, make_plan, overridden
+from stretto.planning.plan import Plan, make_plan, with_overrides
 
 BLOCKS = 2
 VOCABULARY = 2048  # of the sample. The head has a check of its own, at the job's vocabulary.
@@ -60,7 +58,6 @@ class Sample:
         assert config.data.seq_len
         length = max(config.data.seq_len, SHORTEST)
         shape = replace(shape, max_positions=max(shape.max_positions, length))
-        # In every layer, since the job's own choice names blocks and tokens that the sample lacks.
         if shape.activation == "relu":  # at its kink, honest rounding switches a gradient on or off
             shape = replace(shape, activation="gelu")
         sample = cls(Blueprint(shape, lora=_lora_of_sample(blueprint, shape)), plan.micro_batch, length)
@@ -71,13 +68,13 @@ class Sample:
     def _cut_down(self, plan: Plan, budget: Budget) -> "Sample":
         """The next smaller sample, or this one if it fits."""
         shape, facts = self.blueprint.architecture, ModelFacts.of(self.blueprint, plan.tp)
-        plainest = replace(
-            plan, zero=0, offload=False, deepspeed=False, recompute="none", micro_batch=self.rows
-        )
-        needs = memory(facts, plainest, self.length)
-        parameters = facts.parameters.local_trained + facts.parameters.local_frozen
-        # Beside the engine lie the references' weights and gradients. A graph keeps its own activations.
-        activations, state = 3 * needs.pop("activations"), sum(needs.values()) + 16 * parameters
+        unsharded = replace(plan, zero=0, offload=False, deepspeed=False, micro_batch=self.rows)
+        needs = memory(facts, unsharded, self.length)
+        one_row = memory(facts, replace(unsharded, recompute="none", micro_batch=1), self.length)
+        # A graph keeps activations of its own. The reference's are of one row, but wider and unfused.
+        activations = max(3 * needs.pop("activations"), 4 * one_row["activations"])
+        # Beside the engine lie the references' weights and gradients.
+        state = sum(needs.values()) + 16 * facts.parameters.local_trained + 8 * facts.parameters.local_frozen
         work = flops_per_token(facts, self.length) / 6 * self.rows * self.length / plan.tp
         if state + activations <= budget.memory and work <= budget.work:
             return self
@@ -141,14 +138,6 @@ class Job:
 
     def having(self, overrides: Iterable[str]) -> "Job":
         """The job that a user gets by adding these to the command line."""
-        values = dict(_parse(word) for override in overrides for word in override.split())
-        config = overridden(self.config, values)
+        config = with_overrides(self.config, overrides)
         facts = replace(self.facts, blueprint=replace(self.facts.blueprint, args=config.model.args))
         return replace(self, config=config, facts=facts)
-
-
-def _parse(override: str) -> tuple[str, Any]:
-    key, value = override.split("=")
-    with contextlib.suppress(ValueError):
-        value = json.loads(value)
-    return key, value

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +28,7 @@ def prove(config: TrainConfig, facts: ModelFacts, hardware: Hardware, mesh: Mesh
         return
     job = Job.of(config, facts, hardware)
     record = cache.root(config.data) / "proofs" / _key(job, mesh)
-    if all(gather(_exists(record), mesh.control)):
+    if all(gather(os.path.exists(record), mesh.control)):  # noqa: PTH110 (`Path.exists` may raise)
         return
     announce("Comparing the fast paths with their references, once for this machine and shape.")
     start = time.monotonic()
@@ -35,7 +36,7 @@ def prove(config: TrainConfig, facts: ModelFacts, hardware: Hardware, mesh: Mesh
         rows = _run(job, workers)
     if failed := [row for row in rows if row.failed]:
         raise StrettoError(
-            "A fast path fails on this machine, so the job stops before its first step.\n\n"
+            "A check of the fast paths fails on this machine, so the job stops before its first step.\n\n"
             f"{table(failed)}\n\n{verdict(rows)}\n"
             "For a bug report, run the same command with stretto.check in the place of stretto.train. "
             "train.prove=false trains without this comparison."
@@ -50,13 +51,11 @@ def _run(job: Job, workers: Workers) -> list[Row]:
     """All paths of a step are tried at once. Only if that fails are they added one by one, to find which."""
     checker = Checker(job, workers)
     checker.run([check for check in (*checks.KERNELS, *checks.TRANSFERS) if check.used(job)])
-    job, failures = checker.remaining_job(), sum(row.failed for row in checker.rows)
+    job = checker.remaining_job()
     top = [check for check in checks.LADDER if not check.switch(job.plan).off_because][-1]
-    together = checker.attempt(top, job)
-    if together.failed:
-        checker.climb(checks.LADDER)
-    # A fault that did not come again, such as a race, is a fault all the same.
-    return checker.rows if sum(row.failed for row in checker.rows) > failures else [*checker.rows, together]
+    if (together := checker.attempt(top, job)).failed:
+        checker.trace(together, checks.LADDER, checks.INGREDIENTS)
+    return checker.rows
 
 
 def _key(job: Job, mesh: Mesh) -> str:
@@ -72,9 +71,3 @@ def _source_digest() -> str:
     """Stretto's code changes more often than its version does."""
     files = sorted(Path(stretto.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-def _exists(path: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return path.exists()
-    return False

@@ -1,10 +1,9 @@
 """The sample's weights and batches, and its loss and gradients by the plain route.
 
-That route is eager autograd on one row at a time, with one slice and blocking collectives.
+That route is eager autograd on one row at a time, with one slice, blocking collectives and no fused kernel.
 """
 
 import itertools
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from stretto.data import Batch
 from stretto.hf import GPT
 from stretto.nn import Shard, materialize, shards
 from stretto.nn.vocabulary import IGNORED
+from stretto.planning.kernels import plain_kernels
 
 LOSS = "loss"
 
@@ -71,14 +71,15 @@ class Reference:
 
     @classmethod
     def of(cls, bench: Bench) -> "Reference":
-        """Checks share it while their kernels and number formats are the same."""
+        """Checks share it while their number formats are the same."""
         plan = bench.job.plan
-        key: Hashable = plan.precision, plan.wire, plan.fused_attention, plan.triton, plan.matmul_accumulation
+        key = plan.precision, plan.wire
         if bench.kept.get("reference's key") != key:
             bench.kept.pop("reference", None)
             reference = cls(bench, draw_batches(bench), {}, {}, {})
-            reference.plain = reference._run(plan.dtype, wire=plan.wire, fp8=plan.precision == "fp8")
-            reference.exact = reference._run(wider(plan.dtype))
+            with plain_kernels(plan):  # a fault that the reference shared would widen the limit
+                reference.plain = reference._run(plan.dtype, wire=plan.wire, fp8=plan.precision == "fp8")
+                reference.exact = reference._run(wider(plan.dtype))
             bench.kept.update({"reference": reference, "reference's key": key})
         return bench.kept["reference"]
 

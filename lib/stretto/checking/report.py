@@ -37,6 +37,8 @@ def verdict(rows: Sequence[Row]) -> str:
         lines.append(f"No key turns off: {', '.join(essential)}. Suspect the installation or the machine.")
     if any("busy or unavailable" in row.detail for row in failed):
         lines.append("Checks run in a second process, which a GPU in exclusive-process mode does not allow.")
+    if any("out of memory" in row.detail for row in failed):
+        lines.append("Checks need up to 70% of a GPU's memory. See with nvidia-smi what else is using it.")
     if "collectives" in essential:
         lines.append("On GPUs, try NCCL_P2P_DISABLE=1, and see what NCCL_DEBUG=INFO says.")
     if any(row.detail.startswith("hung") for row in failed):

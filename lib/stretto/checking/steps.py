@@ -56,6 +56,8 @@ def step(bench: Bench) -> Iterator[Finding]:
         yield "CUDA graphs were not tried: the GPU has no room for them, so training will have none either"
     elif plan.graphs and not graphs.training.graphs:
         yield Difference("no graph was captured", math.inf, 1.0)
+    elif plan.graphs:
+        yield from _replay_whole_rows(engine, reference)
     _restart(engine, -2.0)
     if bench.mesh.replica % 2:  # the others' collectives then end late, so that a missing wait shows
         time.sleep(LATE_REPLICA)
@@ -68,6 +70,19 @@ def step(bench: Bench) -> Iterator[Finding]:
     yield from compare_all(found, reference.plain, reference.exact, FLOORS[plan.dtype])
     yield from _compare_update(engine, reference.weights, grads, norm)
     engine.release()
+
+
+def _replay_whole_rows(engine: Engine, reference: Reference) -> Iterator[Difference]:
+    """Rows of one document, all of it targets, have graphs and kernels of their own, such as cuDNN's."""
+    batches, results = [], []
+    for ids in (batch.ids for batch in reference.batches):
+        batches.append(Batch(ids, ids, torch.arange(0, ids.numel() + 1, ids.shape[1])))
+    for _ in range(WARM_UP + 1):
+        loss = engine.accumulate(batches, reference.scale)
+        results.append({"loss": loss, "norm of the gradient": engine.step(0.0)})
+    plain, replayed = results[0], results[-1]
+    for what, value in plain.items():
+        yield from compare(f"{what} of whole rows", replayed[what], value, value, FLOORS[engine.dtype])
 
 
 def _restart(engine: Engine, factor: float) -> None:

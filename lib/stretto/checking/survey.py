@@ -38,7 +38,7 @@ def survey(config: TrainConfig) -> list[Row]:
             job = Job.of(config, facts, Hardware.weakest(list(hardware)))
             checker = Checker(job, workers, progress=True)
             checker.run((*checks.KERNELS, *checks.TRANSFERS))
-            checker.climb(checks.LADDER)
+            checker.climb(checks.LADDER, checks.INGREDIENTS)
             rows = checker.rows
         announce(report(machines, job, rows))
     return rows

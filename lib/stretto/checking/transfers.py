@@ -27,9 +27,7 @@ def collectives(bench: Bench) -> Iterator[Difference]:
     """The library's own, blocking. The terms are small whole numbers, so every sum is exact."""
     for name, group in _groups(bench.mesh).items():
         size, rank = group.size(), group.rank()
-        generator = torch.Generator(bench.device).manual_seed(bench.seed)
-        shape = size, bench.job.budget.tokens**2 // size
-        base = torch.randint(100, shape, generator=generator, device=bench.device).float()
+        base = (100 * _common_values(bench, size, bench.job.budget.tokens**2 // size)).floor()
         mine, total = base + rank, size * base + size * (size - 1) // 2
         reduced, own, joined = (
             mine.clone(),
@@ -48,6 +46,11 @@ def collectives(bench: Bench) -> Iterator[Difference]:
             yield from compare(f"{what} over {name}", found, exact, exact, 1e-7)
 
 
+def _common_values(bench: Bench, *shape: int) -> Tensor:
+    """Between 0 and 1, and equal on all ranks. Unlike cards would draw unlike values from one seed."""
+    return torch.rand(shape, generator=torch.Generator().manual_seed(bench.seed)).to(bench.device)
+
+
 def rates(bench: Bench) -> Iterator[str]:
     """Bus rates as nccl-tests defines them: a ring among n ranks sends (n - 1) / n of the bytes, or twice."""
     values = 16 * bench.job.budget.tokens**2
@@ -63,9 +66,7 @@ def rates(bench: Bench) -> Iterator[str]:
             "reduce-scatter": (sent, partial(reduce_scatter, part, whole, group=group)),
             "all-gather": (sent, partial(all_gather, whole, part, group=group)),
         }
-        found = ", ".join(
-            f"{what} {size / _time(bench, work):.3g}" for what, (size, work) in transfers.items()
-        )
+        found = ", ".join(f"{what} {gb / _time(bench, work):.3g}" for what, (gb, work) in transfers.items())
         yield f"bus of {name}, in GB/s: {found}"
 
 
@@ -98,11 +99,10 @@ def int8_wire(bench: Bench) -> Iterator[Difference]:
 def _exchanges(bench: Bench, wire: str, background: bool) -> list[Difference]:
     """Several late exchanges at once, in the tensor-parallel group or else among the replicas."""
     group, dtype = Group(bench.mesh.tp_group or bench.mesh.dp_group), bench.dtype
-    shape = round_up(bench.length, group.size), bench.job.shape.hidden_size
+    values = _common_values(bench, round_up(bench.length, group.size), bench.job.shape.hidden_size) - 0.5
 
     def term(exchange: int, rank: int) -> Tensor:
-        generator = torch.Generator(bench.device).manual_seed(bench.seed + exchange + IN_FLIGHT * rank)
-        return torch.randn(shape, generator=generator, device=bench.device).to(dtype)
+        return values.roll(exchange + IN_FLIGHT * rank).to(dtype)
 
     def sent(x: Tensor) -> Tensor:
         return int8.decode(int8.encode(x), x.shape[-1], dtype) if wire == "int8" else x

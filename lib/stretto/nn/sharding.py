@@ -16,6 +16,8 @@ from stretto.runtime.private import own_parameters
 # Random values are drawn for this many indices at a time, each lot from its own seed, so that a
 # rank can draw its share alone and any layout starts from the same weights.
 _LOT = 64
+# On a GPU, longer draws depend on its number of multiprocessors, so replicas on unlike cards would differ.
+_GPU_DRAW = 2**15
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,9 @@ class Placement:
             rows = piece.movedim(self.dim, 0)
             for first in range(span.start // _LOT * _LOT, span.stop, _LOT):
                 generator.manual_seed(zlib.crc32(f"{seed} {self.name} {first}".encode()))
-                lot = torch.randn(
-                    _LOT, *rows.shape[1:], generator=generator, device=local.device, dtype=torch.float32
-                )
+                lot = torch.empty(_LOT, *rows.shape[1:], device=local.device, dtype=torch.float32)
+                for part in lot.view(-1).split(_GPU_DRAW) if lot.is_cuda else [lot]:
+                    part.normal_(generator=generator)
                 a, b = max(first, span.start), min(first + _LOT, span.stop)
                 rows[a - span.start : b - span.start] = lot[a - first : b - first] * self.std
 

@@ -19,7 +19,7 @@ from stretto.errors import StrettoError
 from stretto.ops import softmax
 from stretto.ops.cpu import cross_entropy as cpu
 from stretto.ops.derivatives import differentiate
-from stretto.ops.dispatch import autocast_like_linear, on_cpu
+from stretto.ops.dispatch import Fusion, autocast_like_linear, on_cpu
 from stretto.ops.matmul import add_weight_gradient_, matmul
 from stretto.ops.moves import SUM, move
 from stretto.runtime.private import process_group_named
@@ -29,6 +29,7 @@ _SMALL_VOCAB = 4096  # below this, a chunk takes more rows
 CUDA_ALIGNMENT = 64  # cuBLAS is several times slower on a vocabulary such as 50257
 
 _c10d = torch.ops._c10d_functional
+fusion = Fusion()
 
 
 class GradientSum(NamedTuple):
@@ -81,6 +82,8 @@ def linear_cross_entropy(
             f"The head got input {list(x.shape)}, weight {list(weight.shape)} and targets "
             f"{list(targets.shape)}. Pass [tokens, hidden], [vocabulary, hidden] and [tokens]."
         )
+    if not fusion.on:  # autograd then brings the weight's gradient to its sum
+        return reference(x, weight, bias, targets, first, group, extra)
     needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias)]
     name = group.group_name if group is not None and group.size() > 1 else None
     if extra is not None:
@@ -91,10 +94,18 @@ def linear_cross_entropy(
 
 
 def reference(
-    x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, first: int, group: ProcessGroup | None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    first: int,
+    group: ProcessGroup | None,
+    extra: ExtraLogits | None = None,
 ) -> Tensor:
     """The same loss from all the logits at once, differentiable to any order."""
     logits = F.linear(x, weight, bias).to(softmax.wide(x.dtype))
+    if extra:
+        extra.add_to_(logits)
     logits = F.pad(logits, (0, 1), value=-math.inf)  # so that an empty local vocabulary has a maximum
     peak = logits.detach().amax(1, keepdim=True)
     if group is not None:

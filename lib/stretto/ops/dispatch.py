@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,6 +17,22 @@ _LIBRARY = torch.library.Library("stretto", "FRAGMENT")
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Fusion:
+    """Whether a fused function runs, or its plain reference. For an op, `set_kernel_enabled` says that."""
+
+    def __init__(self) -> None:
+        self.on = True
+
+    @contextmanager
+    def turned_off(self) -> Iterator[None]:
+        """On every thread, so that a GPU's backward pass sees it too."""
+        before, self.on = self.on, False
+        try:
+            yield
+        finally:
+            self.on = before
 
 
 def on_cpu(kernel: Callable[..., Any]) -> Callable[[Function], Function]:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from stretto.ops.cpu import norm as cpu
 from stretto.ops.derivatives import differentiate
-from stretto.ops.dispatch import on_cpu
+from stretto.ops.dispatch import Fusion, on_cpu
 
 aten = torch.ops.aten
+fusion = Fusion()
 # Up to this many values, as in decoding, calling an op written in Python costs more than the work.
 _SMALL = 2**15
 
@@ -32,11 +33,20 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, center
     return (y if bias is None else y + bias).to(x.dtype)
 
 
-@on_cpu(cpu.forward)
 def forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Normalise `x [..., width]`, outside autograd. Returns the result, mean and 1/deviation `[..., 1]`."""
+    if fusion.on:
+        return _fused_forward(x, weight, bias, eps, centered)
+    unread = x.new_zeros((*x.shape[:-1], 1), dtype=_wide(x))  # the reference's backward starts from x
+    return reference(x, weight, bias, eps, centered), unread, unread.clone()
+
+
+@on_cpu(cpu.forward)
+def _fused_forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     x, weight, width = x.contiguous(), weight.to(x.dtype), x.shape[-1:]  # the kernels want one type
     if centered:
         return torch.native_layer_norm(x, width, weight, None if bias is None else bias.to(x.dtype), eps)
@@ -48,7 +58,7 @@ def backward(
     grad: Tensor, saved: Sequence[Any], eps: float, centered: bool, needs: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     """Gradients for x, weight and bias, from `saved = (x, weight, bias, mean, rstd)`."""
-    gradients = _reference_backward if torch.is_grad_enabled() else _fused_backward
+    gradients = _fused_backward if fusion.on and not torch.is_grad_enabled() else _reference_backward
     return gradients(grad.to(saved[0].dtype), saved, eps, centered, needs)
 
 
@@ -100,7 +110,7 @@ norm_op.register_autograd(_backward, setup_context=_save)
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Tensor:
     """LayerNorm over the last dimension if `centered`, else RMSNorm."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not fusion.on:
         return reference(x, weight, bias, eps, centered)
     is_small = x.numel() <= _SMALL and not torch.is_grad_enabled() and x.dtype == weight.dtype
     if is_small and centered:

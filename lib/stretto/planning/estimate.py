@@ -74,6 +74,9 @@ def _head(model: ModelFacts, plan: Plan, tokens: int) -> tuple[float, float]:
     shape, cuda = model.blueprint.architecture, plan.hardware.device == "cuda"
     weight, wide = _head_size(shape, plan), 4 / plan.dtype.itemsize  # an fp32 value counts as this many
     in_slice = math.ceil(tokens / plan.slices)
+    if not plan.fused_head:  # autograd keeps two copies of all logits in fp32, and works on one of a slice's
+        row = wide * shape.vocab_size / plan.tp
+        return 2 * tokens * row, in_slice * row + (0 if model.parameters.frozen else weight)
     rows = chunk_rows(cuda, shape.vocab_size if plan.tp == 1 else None)
     logits = min(in_slice, rows) * shape.vocab_size / plan.tp
     # In a group, the next chunk's logits are made while this one's statistics travel.

@@ -1,6 +1,7 @@
 """The resolved job: its layout, its sizes, and each fast path as on, or off with its reason."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,6 +52,8 @@ class Plan:
     compilation: FastPath
     graphs: FastPath
     fused_attention: FastPath
+    fused_norm: FastPath
+    fused_head: FastPath
     triton: FastPath
     matmul_accumulation: FastPath  # a matmul adds a weight's gradient straight to its fp32 sum
     deferred_gradients: FastPath  # weight gradients are queued: behind exchanges, or else after their step
@@ -142,6 +145,8 @@ def make_plan(
             attention.off_because,
         ),
         fused_attention=attention,
+        fused_norm=path("fused norm", "train.fused_norm"),
+        fused_head=path("fused head", "train.fused_head"),
         triton=path(
             "Triton kernels", "train.triton", on_cpu, why_no_triton(capability, hardware.missing_tool)
         ),
@@ -179,10 +184,17 @@ def make_plan(
     )
 
 
-def without(config: TrainConfig, *paths: FastPath) -> TrainConfig:
-    """The job that a user gets by adding these paths' overrides. Paths that need them go off as well."""
-    pairs = (path.override.split("=") for path in paths)
-    return overridden(config, {key: json.loads(value) for key, value in pairs})
+def with_overrides(config: TrainConfig, overrides: Iterable[str]) -> TrainConfig:
+    """The job that a user gets by typing these, each one or more `key=value` with a plain value."""
+    values = dict(word.split("=") for override in overrides for word in override.split())
+    return overridden(config, {key: _parse(text) for key, text in values.items()})
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def overridden(config: Any, overrides: dict[str, Any]) -> Any:

@@ -34,7 +34,7 @@ def gradient_(logits: Tensor, columns: Tensor, log_sums: Tensor) -> None:
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n"])  # or it would compile again when the number of targets changes
 def _statistics(
     logits, row_stride, stride, columns, result, n, LOCAL_VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):

@@ -5,6 +5,7 @@ import itertools
 import mmap
 import weakref
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -52,11 +53,17 @@ def host_copies(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 
 def pin(memory: Tensor, owner: object) -> None:
-    """Page-lock `memory` while `owner` lives. `pin_memory=True` would round it up to a power of two."""
-    runtime = torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
-    # The callback holds the memory, which must stay mapped until it is unregistered.
-    weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.data_ptr())).atexit = False
+    """Page-lock `memory` while `owner` lives. `pin_memory=True` would round it up to a power of two.
+
+    If the system refuses, as WSL does beyond a limit, copies to it are only slower.
+    """
+    runtime, device = torch.cuda.cudart(), torch.cuda.current_device()
+    # CUDA keeps each thread's last error, and torch would raise a refusal at that thread's next kernel.
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
+        status = thread.submit(runtime.cudaHostRegister, memory.data_ptr(), memory.nbytes, 0).result()
+    if status == runtime.cudaError.success:
+        # The callback holds the memory, which must stay mapped until it is unregistered.
+        weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.data_ptr())).atexit = False
 
 
 def frozen_boxes(engine: Engine) -> list[Box]:
