@@ -262,3 +262,38 @@ def test_the_fast_path_equals_a_plain_reference(tmp_path, style):
         assert np.fromfile(tmp_path / "tokens.bin", TOKEN).tolist() == expected
         if style in ("bytes", "spaces first"):
             assert tokenizer._speller.works
+
+
+@pytest.mark.parametrize(
+    ("template", "has_frame"),
+    [
+        (t.CHATML, True),
+        (t.CHATML.replace("m.content", "m.content | trim"), True),
+        (t.CHATML.replace("m.content", "m.content | replace('42', 'many')"), True),
+        (t.CHATML + "{% if add_generation_prompt and '<b>' in messages[-1].content %}the{% endif %}", True),
+        (t.CHATML.replace("m.content", "(m.content | trim if loop.last else m.content)"), False),
+        (t.TOOLS, True),
+        (t.REASONING, None),
+        (t.STRIPPING, None),
+        (t.CHANNELS, None),
+        (t.MOVING_TOOLS, None),
+    ],
+)
+def test_a_learned_frame_gives_what_rendering_each_turn_does(template, has_frame):
+    wrapped = tokenizer_with(template).wrapped
+    fast, slow = ChatTemplate(wrapped), ChatTemplate(wrapped)
+    slow._frame = lambda roles: None
+    rng = random.Random(0)
+
+    def outcome(reader, messages):
+        try:
+            return reader.documents(Chat("here", messages))
+        except StrettoError as error:
+            return str(error)
+
+    for _ in range(150):
+        roles = ["system"] * rng.randint(0, 1) + (["user", "assistant"] * 4)[: rng.randint(2, 8)]
+        messages = [{"role": role, "content": "".join(rng.choices(WORDS, k=3))} for role in roles]
+        assert outcome(fast, messages) == outcome(slow, messages)
+    if has_frame is not None:
+        assert bool(fast._frame(("user", "assistant") * 2)) == has_frame

@@ -1,6 +1,7 @@
 """Runs a tokenizer's chat template as transformers does, but faster, and on a date of the caller's choice."""
 
 import datetime
+from functools import cached_property
 from typing import Any
 
 from stretto.data.records.messages import Message
@@ -42,12 +43,23 @@ class Renderer:
                 "data.chat_template to another template (a file, or a model's hub id)."
             ) from None
 
-    def _compile(self, tools: list[Tool] | None) -> tuple[Any, dict[str, Any]]:
-        # This private function is the only way to transformers' sandbox. Tests compare the results.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
+    @cached_property
+    def sought(self) -> frozenset[str]:
+        """The texts that the template may look for in a message, such as a switch for its reasoning."""
+        from jinja2 import nodes
 
+        source = self.tokenizer.get_chat_template()
+        tree = _sandbox(source).parse(source)
+        found = [test.expr for test in tree.find_all(nodes.Compare) if test.ops[0].op in ("in", "notin")]
+        for call in tree.find_all(nodes.Call):
+            if isinstance(call.node, nodes.Getattr) and call.node.attr != "get":
+                found += call.args
+        values = (node.value for node in found if isinstance(node, nodes.Const))
+        return frozenset(value for value in values if isinstance(value, str) and value.strip())
+
+    def _compile(self, tools: list[Tool] | None) -> tuple[Any, dict[str, Any]]:
         source = self.tokenizer.get_chat_template(tools=tools)
-        environment = _compile_jinja_template(source).environment.overlay()
+        environment = _sandbox(source)
         _shorten_lookups(environment)
         template = environment.from_string(source)
         constants = {**template.globals, **self.tokenizer.special_tokens_map}
@@ -59,6 +71,13 @@ class Renderer:
     def _strftime_now(self, form: str) -> str:
         self.dated = True
         return self.today.strftime(form)
+
+
+def _sandbox(source: str) -> Any:
+    # This private function is the only way to transformers' sandbox. Tests compare the results.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source).environment.overlay()
 
 
 def _shorten_lookups(environment: Any) -> None:

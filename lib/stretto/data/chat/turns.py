@@ -5,8 +5,7 @@ An answer is what the template adds to the prompt that generation would have bee
 """
 
 import datetime
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from os.path import commonprefix
 from typing import Any
 
@@ -22,22 +21,16 @@ from stretto.data.chat.dialect import (
 )
 from stretto.data.chat.dropped import build_of, check_answer, check_context, check_tools, stand_in
 from stretto.data.chat.escapes import Escaper, restore_breaks
+from stretto.data.chat.frames import Frame, Marked, placeholders
 from stretto.data.chat.template import Renderer
 from stretto.data.records.fields import Chat
 from stretto.data.records.messages import REASONING, Message, is_blank
 from stretto.data.records.tools import Tool, wrapped
-from stretto.data.records.values import MAX_RECORD, too_deep
+from stretto.data.records.values import MAX_RECORD, is_empty, too_deep
 from stretto.errors import StrettoError
 
 BUILDS = 2**14  # how many builds of conversation are remembered as checked
-
-
-@dataclass
-class Marked:
-    """A document's text, and the ranges of its characters that are trained on."""
-
-    text: str
-    spans: list[tuple[int, int]]
+FRAMES = 2**8  # how many orders of roles have their frame remembered
 
 
 def is_trained(message: Message, index: int) -> bool:
@@ -57,6 +50,7 @@ class ChatTemplate:
         added = (token.content for token in tokenizer.added_tokens_decoder.values())
         self.markers = tuple(marker for marker in added if marker.strip())
         self._checked: set[Any] = set()
+        self._frame = lru_cache(FRAMES)(self._learn_frame)
 
     def prompt(self, messages: list[Message]) -> str:
         """The text after which the assistant answers `messages`."""
@@ -103,6 +97,9 @@ class ChatTemplate:
         """One document as a rule; a further one wherever the template rewrites what came before."""
         try:
             messages = [self._escape(message) for message in chat.messages]
+            is_plain = not (chat.tools or chat.variables) and messages == chat.messages
+            if is_plain and (document := self._framed(messages)):
+                return [document]
             tools = self._escapers[1].escape(chat.tools) if chat.tools else None
             variables = self._escapers[1].escape(chat.variables) if chat.variables else {}
             build = (tools is not None, tuple(variables), *map(build_of, messages))
@@ -122,6 +119,34 @@ class ChatTemplate:
         except StrettoError as error:
             raise StrettoError(f"{chat.place}: {error}") from None
         return documents
+
+    def _framed(self, messages: list[Message]) -> Marked | None:
+        """The document from one rendering, if that shows that the template wrote just its usual frame."""
+        if any(len(message) > 2 or is_empty(message["content"]) for message in messages):
+            return None
+        if not (frame := self._frame(tuple(message["role"] for message in messages))):
+            return None
+        texts = "".join(message["content"] for message in messages)
+        if any(sought in texts for sought in (OPEN, CLOSE, *self.renderer.sought)):
+            return None
+        return self._confirmed(frame, messages)
+
+    def _learn_frame(self, roles: tuple[str, ...]) -> Frame | None:
+        messages = placeholders(roles)
+        try:
+            documents = self._documents(messages, None, {}, every_role=True)
+        except (StrettoError, _TurnError):
+            return None  # the real conversation will get the error
+        frame = Frame.of(documents[0], messages) if len(documents) == 1 else None
+        return frame if frame and self._confirmed(frame, messages) else None
+
+    def _confirmed(self, frame: Frame, messages: list[Message]) -> Marked | None:
+        document = frame.fill(messages)
+        try:
+            transcript = self.renderer.render(self.dialect.messages(messages), None)
+        except StrettoError:
+            return None
+        return document if transcript.startswith(document.text) else None
 
     def _documents(
         self,

@@ -52,7 +52,8 @@ class Speller:
                 spellings[index] = bytes.fromhex(found[1])
             else:
                 spellings[index] = token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
-        self._spellings = np.array(spellings, object)
+        # One character for each byte, because strings are joined several times as fast as bytes.
+        self._spellings = np.array([spelling.decode("latin-1") for spelling in spellings], object)
         self._lengths = np.array([len(spelling) for spelling in spellings])
         self._added = list(added.values())
         self.works = True  # until a batch shows that this tokenizer changes most texts
@@ -71,7 +72,7 @@ class Speller:
         del encodings
         ids = np.frombuffer(flat, np.uint32)
         stops = np.concatenate([[0], self._lengths.take(ids).cumsum()])  # bytes before each token
-        spelled = b"".join(self._spellings.take(ids).tolist())
+        spelled = "".join(self._spellings.take(ids).tolist()).encode("latin-1")
         offsets = stops[bounds].tolist()
 
         matches, edges = [], []
