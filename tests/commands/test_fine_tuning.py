@@ -93,7 +93,8 @@ def test_lora_on_a_base_model_learns_to_answer_and_stop(tune, template, tmp_path
         base, keys = make_base(tmp_path / "base", 259, template=template), []
     else:
         base = make_base(tmp_path / "base", *((257, True) if case == "grown and tied" else (264, False)))
-    tune("run", f"model.pretrained={base}", "lora.rank=4", "train.steps=30", "optim.lr=2e-2", *keys)
+    summary = tune("run", f"model.pretrained={base}", "lora.rank=4", "train.steps=30", "optim.lr=2e-2", *keys)
+    assert f"token {END} is taught after each conversation" in summary
     merged, adapter = exported(tmp_path / "run"), exported(tmp_path / "run", "adapter=true")
     tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
     chat = [{"role": "user", "content": "c"}]
@@ -124,6 +125,14 @@ def test_markers_that_the_model_knows_stay_frozen(template, tmp_path):
     assert blueprint_of(*keys, "lora.tokens=['<|end|>']").lora.tokens == (258,)
 
 
+def test_the_base_s_end_token_is_taught_only_where_peft_would_not_stop(template, tmp_path):
+    base = make_base(tmp_path / "base", 259, template=template)
+    keys = f"model.pretrained={base}", "lora.rank=2"
+    assert (blueprint_of(*keys).closing_id, blueprint_of(keys[0]).closing_id) == (END, None)
+    transformers.GenerationConfig(eos_token_id=[END, 258]).save_pretrained(base)
+    assert blueprint_of(*keys).closing_id is None
+
+
 def started(group, blueprint):
     model = blueprint.build(group)
     materialize(model, blueprint.start(model, 0), DEVICE)
@@ -145,7 +154,7 @@ def test_new_rows_start_as_their_spelling_at_any_tp(ranks, template, tmp_path, v
 
 def test_an_adapter_is_trained_on_with_its_own_settings(tune, template, tmp_path):
     base = make_base(tmp_path / "base")
-    keys = ["lora.targets=[q_proj,v_proj]", "lora.also_train=norm", "lora.dropout=0.1", "lora.alpha=5"]
+    keys = ["lora.targets='q_proj, v_proj'", "lora.also_train=norm", "lora.dropout=0.1", "lora.alpha=5"]
     tune(
         "first",
         f"model.pretrained={base}",
@@ -155,6 +164,8 @@ def test_an_adapter_is_trained_on_with_its_own_settings(tune, template, tmp_path
         "optim.lr=0.1",
     )
     adapter = exported(tmp_path / "first", "adapter=true")
+    forgotten = tune("first", f"model.pretrained={base}", "lora.rank=3", *keys, refused=True)
+    assert "data.chat_template" in forgotten and "model.vocab_size" not in forgotten
     settings = json.loads((adapter / "adapter_config.json").read_text())
     assert (settings["target_modules"], settings["modules_to_save"]) == (["q_proj", "v_proj"], ["model.norm"])
     refusal = tune("second", f"model.pretrained={adapter}", "lora.rank=8", refused=True)
@@ -167,7 +178,9 @@ def test_an_adapter_is_trained_on_with_its_own_settings(tune, template, tmp_path
     merge = re.search(r"stretto.export (\S+) out=", refusal)[1]
     export.command([merge, f"out={tmp_path}/merged"])
     tune("third", f"model.pretrained={tmp_path}/merged", "lora.rank=8", "optim.lr=0")
-    tune("fourth", f"model.pretrained={adapter}", "optim.lr=0")
+    assert "lora.rank=3 trains only the adapter" in tune(
+        "fourth", f"model.pretrained={adapter}", "optim.lr=0"
+    )
     ids = torch.tensor([[257, 117, 97, 258]])
     expected = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)(ids).logits
     for name in ("third", "fourth"):
@@ -183,6 +196,8 @@ def test_a_tokenizer_from_another_model_is_refused_unless_asked_for(tune, templa
     keys = f"model.pretrained={base}", f"data.tokenizer={other}"
     refusal = tune("run", *keys, refused=True)
     assert "belongs to another model" in refusal
+    small_tokenizer().save(bare := tmp_path / "bare")
+    assert "chat_template" not in tune("run", keys[0], f"data.tokenizer={bare}", refused=True)
     tune("template", keys[0], re.search(r"set (data.chat_template=\S+)\.", refusal)[1])
     tune("run", *keys, re.search(r"set (data.foreign\S+)\.", refusal)[1], "lora.rank=2")
     model = AutoModel.from_pretrained(exported(tmp_path / "run"))

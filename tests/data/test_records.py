@@ -8,7 +8,6 @@ import pytest
 from stretto import prepare
 from stretto.data.records.fields import Chat
 from stretto.data.tokens.documents import describe_records
-from stretto.data.tokens.tokenizer import HubTokenizer
 from stretto.errors import StrettoError
 from tests.data import templates as t
 from tests.data.helpers import jsonl, pieces, rows_of, shown, small_tokenizer
@@ -183,9 +182,8 @@ def test_tokenised_ids_are_used_as_they_are(tmp_path):
 
 
 def test_a_closing_token_ends_every_document_once(tmp_path):
-    wrapped = small_tokenizer(t.CALL_OR_TEXT, t.SPECIALS).wrapped
-    wrapped.init_kwargs["closing_token_id"] = wrapped.eos_token_id
-    tokenizer = HubTokenizer(wrapped)
+    tokenizer = small_tokenizer(t.CALL_OR_TEXT, t.SPECIALS)
+    tokenizer.close_with(tokenizer.eos_id)
     path = jsonl(tmp_path / "a.jsonl", [{"messages": [Q, assistant("a")]}, {"text": "t"}])
     assert shown(rows_of(path, tokenizer), tokenizer) == [QA.replace("⟧", "</s>⟧"), "<s>⟦t</s>⟧"]
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+import tokenizers
 from transformers import AutoTokenizer
 
 from stretto.data import load_tokenizer
@@ -154,3 +155,25 @@ def test_a_sentencepiece_folder_gives_the_ids_of_sentencepiece(tmp_path, kind, n
     for tokenizer in (ours, load_tokenizer(tmp_path / "saved")):
         assert [tokenizer.encode(text) for text in texts] == theirs.encode(texts)
         assert (tokenizer.eos_id, list(tokenizer.start_ids)) == (theirs.eos_id(), [theirs.bos_id()] * named)
+    assert_a_new_word_keeps_the_text(tmp_path)
+    if kind == "bpe" and named:  # the two ways in which older Llama models put a space after added tokens
+        (tmp_path / "tokenizer_config.json").write_text(
+            '{"tokenizer_class": "LlamaTokenizer", "legacy": true}'
+        )
+        assert_a_new_word_keeps_the_text(tmp_path)
+    elif kind == "bpe":
+        steps = tokenizers.normalizers
+        ours.backend.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+        ours.backend.pre_tokenizer = None
+        ours.save(tmp_path / "saved")
+        assert_a_new_word_keeps_the_text(tmp_path / "saved")
+
+
+def assert_a_new_word_keeps_the_text(folder):
+    before, added = load_tokenizer(folder), load_tokenizer(folder, new_tokens=["zork"])
+    added.save(folder / "added")
+    for tokenizer in (added, load_tokenizer(folder / "added")):
+        assert tokenizer.encode(TEXT) == before.encode(TEXT)
+        for text in ("azorkb", "a zork b", "zork."):
+            ids = tokenizer.encode(text)
+            assert before.vocab_size in ids and tokenizer.decode(ids) == text

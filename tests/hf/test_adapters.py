@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from stretto.config.model import LoraConfig
 from stretto.errors import StrettoError
 from stretto.hf import GPT, Pretrained
 from stretto.nn import add_lora
@@ -155,18 +156,18 @@ def test_a_new_adapter_is_not_written_over_a_merged_one(saved, tmp_path):
         ("gptj", ["q_proj", "k_proj", "v_proj", "fc_out"]),
         ("neox", ["query_key_value", "dense"]),
         ("llama", ["q_proj", "v_proj", "layers.0.mlp.up_proj"]),
-        ("qwen3", ["all-linear"]),
+        ("qwen3", "all-linear"),
+        ("mistral", r".*\.1\..*(q|up)_proj"),
     ],
 )
 def test_chosen_targets_are_the_modules_that_peft_would_choose(saved, tmp_path, name, targets):
     model = GPT.from_pretrained(saved(name))
-    add_lora(model, 3, 5.0, targets=Pretrained(saved(name)).names.targets(targets), dropout=0.25)
+    listed = LoraConfig(rank=3, targets=targets).listed("targets")
+    add_lora(model, 3, 5.0, targets=Pretrained(saved(name)).names.targets(listed), dropout=0.25)
     for _ in range(2):
         step(model, lr=0.5)
     model.save_pretrained(tmp_path / "ours", adapter=True)
-    make_adapter(
-        saved(name), tmp_path / "theirs", target_modules=targets[0] if "all" in targets[0] else targets
-    )
+    make_adapter(saved(name), tmp_path / "theirs", target_modules=targets)
     ours, theirs = (peft.load_peft_weights(str(tmp_path / which)) for which in ("ours", "theirs"))
     assert {key: x.shape for key, x in ours.items()} == {key: x.shape for key, x in theirs.items()}
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours")
@@ -179,6 +180,8 @@ def test_names_that_do_not_fit_are_refused_with_those_that_do(saved):
     for use, name, message in [
         (names.targets, "c_attn", "Use q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj"),
         (names.targets, "embed_tokens", "Move it from lora.targets to lora.also_train"),
+        (names.targets, "(q|v)_proj", "whole path, such as model.layers.0.self_attn.q_proj"),
+        (names.targets, "*_proj", "nor a regular expression"),
         (names.whole, "q_proj", "Add k_proj, v_proj to it"),
         (names.whole, "wte", "embed_tokens"),
     ]:

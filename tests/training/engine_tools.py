@@ -23,6 +23,12 @@ LLAMA = GPTConfig(
     positions="rope", tied=False,
 )  # fmt: skip
 GPT2 = GPTConfig(VOCAB, 15, 2, 3, max_positions=LENGTH)
+# LoRA's options. At TP 2 the second rank has none of the tokens, and both hold the one KV head.
+CHOSEN = {
+    "targets": ["qkv.0", "qkv.2", "down"],
+    "also_train": ["blocks.1.feed_forward.up"],
+    "tokens": [3, 4, 9],
+}
 # Adam hides the scale of a gradient unless `eps` is of its size.
 OPTIM = OptimConfig(lr=0.01, eps=1e-3, weight_decay=0.1, clip=0.25)
 
@@ -44,10 +50,10 @@ def awkward(shard, values):
         piece.copy_(torch.atleast_1d(full).narrow(shard.dim, span.start, len(span)))
 
 
-def make_model(config, group=None, lora=False, **options):
+def make_model(config, group=None, lora=False, lora_dropout=0.0, **options):
     model = LanguageModel(config, group=group, device="meta", **options)
     if lora:
-        add_lora(model, 3, 5.0)
+        add_lora(model, 3, 5.0, dropout=lora_dropout, **(CHOSEN if lora == "chosen" else {}))
     return model
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from dataclasses import replace
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -123,10 +124,13 @@ def replayed(group, tp, options):
     return history, state_of(engine)
 
 
-@pytest.mark.parametrize("options", [{}, {"lora": True}, {"recompute": "full"}], ids=str)
-@pytest.mark.parametrize("tp", [1, 2, WORLD])
+@pytest.mark.parametrize(
+    ("tp", "options"),
+    [*product([1, 2, WORLD], [{}, {"lora": True}, {"recompute": "full"}]), (2, {"lora": "chosen"})],
+    ids=str,
+)
 def test_compiled_and_replayed_steps_match_one_process(ranks, tp, options):
-    expected = reference(MODEL, STEPS, "lora" in options, same_shapes)
+    expected = reference(MODEL, STEPS, options.get("lora", False), same_shapes)
     assert_matches(ranks.run(WORLD, replayed, tp, options), expected, TOLERANCE)
 
 

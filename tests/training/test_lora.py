@@ -12,6 +12,7 @@ from tests.training.engine_tools import (
     OPTIM,
     awkward,
     batch_of,
+    make_model,
     mesh_of,
     rows_of,
     state_of,
@@ -19,18 +20,9 @@ from tests.training.engine_tools import (
     train,
 )
 
-# At TP 2 the second rank has none of the tokens, and both hold the one KV head.
-CHOSEN = {
-    "targets": ["qkv.0", "qkv.2", "down"],
-    "also_train": ["blocks.1.feed_forward.up"],
-    "tokens": [3, 4, 9],
-}
-
 
 def adapted(config, group=None, dropout=0.0, **options):
-    model = LanguageModel(config, group=group, device="meta", **options)
-    add_lora(model, 3, 5.0, dropout=dropout, **CHOSEN)
-    return model
+    return make_model(config, group, "chosen", dropout, **options)
 
 
 def filled(model):
@@ -78,11 +70,11 @@ def test_chosen_parts_whole_modules_and_tokens_train_as_in_one_process(ranks, co
         assert_near(state[f"weights/{name}"], parameter, 1e-4, name)
 
 
-def dropped(group, recompute):
+def dropped(group, recompute, compiled):
     """Under one mask: the engine's loss and gradient norm, autograd's, and the slope along that gradient."""
     mesh, rows = mesh_of(group, 4), rows_of(0)
     batch, options = batch_of(rows), {"dropout": 0.4, "slices": 2}
-    model = adapted(LLAMA, mesh.tp_group, recompute=recompute, **options)
+    model = adapted(LLAMA, mesh.tp_group, recompute=recompute, compiled=compiled, **options)
     engine = build_engine(model, awkward, mesh, OPTIM, dtype=torch.float32, zero=0)
     queued = engine.accumulate([batch], 1 / targets_of(rows), [7]).item(), engine.step(0.0).item()
     model = filled(adapted(LLAMA, mesh.tp_group, dtype=torch.float64, **options))
@@ -100,9 +92,17 @@ def dropped(group, recompute):
     return queued, (before.item(), norm), (loss().item() - before.item()) / 1e-7, other_mask
 
 
-@pytest.mark.parametrize("recompute", ["none", "cheap", "full"])
-def test_dropout_gives_the_gradient_of_the_loss_that_it_gave(ranks, recompute):
-    for queued, (loss, norm), slope, other_mask in ranks.run(4, dropped, recompute):
+@pytest.mark.parametrize(
+    ("recompute", "compiled"),
+    [
+        ("none", False),
+        ("cheap", False),
+        ("full", False),
+        ("cheap", "aot_eager"),
+    ],
+)
+def test_dropout_gives_the_gradient_of_the_loss_that_it_gave(ranks, recompute, compiled):
+    for queued, (loss, norm), slope, other_mask in ranks.run(4, dropped, recompute, compiled):
         assert queued == pytest.approx((loss, norm), 1e-4)
         assert slope == pytest.approx(norm, 1e-4)
         assert abs(other_mask - loss) > 1e-4
@@ -117,3 +117,11 @@ def test_dropout_spares_the_frozen_weights_and_evaluation():
         torch.manual_seed(0)
         update = torch.nn.functional.dropout(x, rate) @ layer.lora_a.T @ layer.lora_b.T * 5 / 3
         assert_near(y, x @ layer.weight.T + layer.bias + update, 1e-5)
+
+
+def test_one_name_needs_no_list_and_a_module_that_is_trained_whole_gets_no_update():
+    model = LanguageModel(GPT2, device="meta")
+    add_lora(model, 3, 5.0, targets="down", also_train="blocks.1")
+    first, second = (block.feed_forward.down for block in model.decoder.blocks)
+    assert first.lora and not first.weight.requires_grad
+    assert not second.lora and second.weight.requires_grad

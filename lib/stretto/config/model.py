@@ -1,5 +1,6 @@
 """The `model.*` and `lora.*` keys."""
 
+import re
 from dataclasses import MISSING, Field, dataclass, fields, is_dataclass, make_dataclass
 from typing import Any, get_args, get_type_hints
 
@@ -83,4 +84,6 @@ class LoraConfig:
             raise StrettoError(
                 f"lora.{key}={value} must be names of modules. Write it as lora.{key}=[NAME,NAME]."
             )
-        return sorted(set(names))
+        # In a regular expression, a comma separates nothing.
+        is_plain_list = isinstance(value, str) and re.fullmatch(r"[\w.,\s-]*", value)
+        return sorted(set(value.replace(",", " ").split() if is_plain_list else names))

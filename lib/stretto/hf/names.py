@@ -1,5 +1,6 @@
 """From transformers' names of modules, which users give to LoRA, to Stretto's."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -39,6 +40,8 @@ class Names:
         for name in names:
             if name == "all-linear":  # peft's word
                 chosen |= self.adaptable.keys()
+            elif not re.fullmatch(r"[\w.]+", name):
+                chosen.update(self._matching(name))
             elif self._is_whole_only(name):
                 raise StrettoError(f"LoRA cannot adapt {name}. Move it from lora.targets to lora.also_train.")
             else:
@@ -66,6 +69,19 @@ class Names:
                 f"Add {', '.join(missing)} to it."
             )
         return list(modules)
+
+    def _matching(self, pattern: str) -> list[str]:
+        """As in peft, a regular expression must match a layer's whole path."""
+        try:
+            found = [name for name in self.adaptable if re.fullmatch(pattern, name)]
+        except re.error:
+            found = []
+        if not found:
+            raise StrettoError(
+                f"lora.targets={pattern} is neither a layer's name nor a regular expression that matches a "
+                f"whole path, such as {next(iter(self.adaptable))}."
+            )
+        return found
 
     def _is_whole_only(self, name: str) -> bool:
         matches = [path for path in self.places if f".{path}".endswith(f".{name}")]

@@ -17,9 +17,9 @@ def add_lora(
     rank: int,
     alpha: float,
     *,
-    targets: Iterable[str] | None = None,
+    targets: str | Iterable[str] | None = None,
     dropout: float = 0.0,
-    also_train: Iterable[str] = (),
+    also_train: str | Iterable[str] = (),
     tokens: Iterable[int] = (),
 ) -> None:
     """Freeze `model`, and give the parallel linear layers in its blocks a trainable low-rank update.
@@ -29,11 +29,11 @@ def add_lora(
     Args:
         targets: the layers to adapt; by default all. "qkv.2" is the third matrix fused in the layers "qkv".
         dropout: on the input of each update.
-        also_train: modules that are trained whole, in place of a default update.
+        also_train: modules that are trained whole. They get no update, even as targets.
         tokens: the ids whose rows of `model.embedding` and `model.head` are trained.
     """
-    sizes = None if targets is None else dict.fromkeys(targets, (rank, alpha))
-    Lora(rank, alpha, dropout, sizes, tuple(also_train), tuple(tokens)).apply(model)
+    sizes = None if targets is None else dict.fromkeys(_as_tuple(targets), (rank, alpha))
+    Lora(rank, alpha, dropout, sizes, _as_tuple(also_train), tuple(tokens)).apply(model)
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,8 @@ class Lora:
     targets: dict[str, tuple[int, float]] | None = None
     also_train: tuple[str, ...] = ()
     tokens: tuple[int, ...] = ()
-    also_save: tuple[
-        str, ...
-    ] = ()  # frozen modules that an adapter holds too, as they differ from its base's
+    # Frozen modules that an adapter holds too, as they differ from its base's.
+    also_save: tuple[str, ...] = ()
 
     @classmethod
     def from_json(cls, saved: dict[str, Any] | Sequence[Any]) -> "Lora":
@@ -92,13 +91,12 @@ class Lora:
             )
         if not 0 <= self.dropout < 1:
             raise StrettoError(f"LoRA's dropout must be at least 0 and below 1, not {self.dropout}.")
-        modules = dict(model.named_modules())
-        whole = [
-            modules[path] for name in self.also_train for path in named(name, modules, "lora.also_train")
-        ]
-        updates = self._updates(
-            {path: m for path, m in modules.items() if m in layers}, set(parallel_linears(whole))
-        )
+        modules = {path: m for path, m in model.named_modules() if list(m.parameters())}
+        paths = (path for name in self.also_train for path in named(name, modules, "lora.also_train"))
+        whole = [modules[path] for path in paths]
+        updates = self._updates({path: m for path, m in modules.items() if m in layers})
+        trained_whole = set(parallel_linears(whole))
+        updates = {(m, part): size for (m, part), size in updates.items() if m not in trained_whole}
         if not updates:
             raise StrettoError(
                 "LoRA is left no layer to adapt. Name fewer in lora.also_train, or some in lora.targets."
@@ -115,13 +113,11 @@ class Lora:
         if ends and ends[0].token_rows and ends[0].weight is ends[1].weight:
             ends[1].lora_rows = ends[0].lora_rows
 
-    def _updates(
-        self, layers: dict[str, Any], whole: Collection[nn.Module]
-    ) -> dict[tuple[ParallelLinear, int | None], tuple[int, float]]:
+    def _updates(self, layers: dict[str, Any]) -> dict[tuple[ParallelLinear, int | None], tuple[int, float]]:
         """The rank and alpha for each layer, or part of one."""
         places: dict[str, Any] = {path: (layer, None) for path, layer in layers.items()}
         if self.targets is None:
-            return {place: (self.rank, self.alpha) for place in places.values() if place[0] not in whole}
+            return dict.fromkeys(places.values(), (self.rank, self.alpha))
         fused = {path: layer for path, layer in layers.items() if len(layer.part_rows) > 1}
         places |= {target_name(path, i): (m, i) for path, m in fused.items() for i in range(len(m.part_rows))}
         found = {
@@ -129,12 +125,6 @@ class Lora:
             for name, size in self.targets.items()
             for path in named(name, places, "lora.targets")
         }
-        if both := [
-            path for path, layer in layers.items() if layer in whole and any(m is layer for m, _ in found)
-        ]:
-            raise StrettoError(
-                f"lora.targets and lora.also_train both name {both[0]}. Remove it from one of them."
-            )
         # An update of a whole layer covers its parts.
         return {
             (m, part): size for (m, part), size in found.items() if part is None or (m, None) not in found
@@ -166,6 +156,10 @@ def named(name: str, paths: Collection[str], key: str) -> list[str]:
 def target_name(path: str, part: int | None) -> str:
     """What `targets` calls a layer, or one of the matrices fused in it."""
     return path if part is None else f"{path}.{part}"
+
+
+def _as_tuple(names: str | Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _ends(model: nn.Module) -> list[Any]:

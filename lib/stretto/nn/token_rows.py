@@ -10,6 +10,7 @@ from torch import Tensor
 from stretto.errors import StrettoError
 from stretto.nn.sharding import ShardedModule
 from stretto.ops.cross_entropy import ExtraLogits
+from stretto.ops.embedding import embedding
 
 ROWS = "lora_rows"  # the parameter [tokens, hidden], in the order of the ids
 # A row has much further to move than a matrix that LoRA adapts. Under Adam, this multiplies its rate.
@@ -52,7 +53,7 @@ class TokenRows:
         for start, stop in self.runs:
             index = torch.where((local >= start) & (local < stop), local - start + before, index)
             before += stop - start
-        return F.embedding(index, F.pad(rows * SCALE, (0, 0, 1, 0)), padding_idx=0)
+        return embedding(index, F.pad(rows * SCALE, (0, 0, 1, 0)))
 
     def logits(self, x: Tensor, rows: Tensor) -> ExtraLogits:
         """What `rows [local, hidden]` add to this rank's logits of `x [..., hidden]`."""

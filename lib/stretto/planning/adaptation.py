@@ -65,7 +65,7 @@ def _names(config: TrainConfig, shape: GPTConfig, base: Pretrained | None) -> Na
 
 def _continued(keys: LoraConfig, base: Pretrained, targets: list[str] | None, whole: list[str]) -> Lora:
     lora = base.lora()
-    assert base.adapter and lora.targets
+    assert base.adapter
     otherwise = (
         f"For a new adapter on top of it, run `python -m stretto.export model.pretrained={base.path} "
         "out=FOLDER` and name that folder."
@@ -81,11 +81,4 @@ def _continued(keys: LoraConfig, base: Pretrained, targets: list[str] | None, wh
             f"lora.targets are not those of the adapter {base.path}. Remove that key to train it on. "
             + otherwise
         )
-    # A layer that is trained whole from now on takes its update in.
-    places = (base.names.places[module] for module in base.adapter.updates)
-    merged = {place.target for place in places if place.module in whole}
-    return replace(
-        _with_whole(lora, *whole),
-        dropout=lora.dropout if keys.dropout is None else keys.dropout,
-        targets={name: size for name, size in lora.targets.items() if name not in merged},
-    )
+    return replace(_with_whole(lora, *whole), dropout=lora.dropout if keys.dropout is None else keys.dropout)

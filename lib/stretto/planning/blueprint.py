@@ -43,6 +43,7 @@ class Blueprint:
     foreign_tokenizer: bool = False
     closing_id: int | None = None  # the tokenizer's
     applies_adapter: bool = True  # one that lies beside the pretrained weights
+    adapter_rank: int | None = None  # of the adapter that the run starts from
 
     @classmethod
     def of(cls, config: TrainConfig, tokenizer: Tokenizer, stored: "Blueprint | None" = None) -> "Blueprint":
@@ -67,6 +68,7 @@ class Blueprint:
             model.args,
             {key: value for key, value in names.items() if value is not None},
             closing_id=tokenizer.closing_id,
+            adapter_rank=base.adapter.rank if base and base.adapter else None,
         )
         if stored:
             blueprint = blueprint._keeping(stored)
@@ -118,6 +120,13 @@ class Blueprint:
     def notes(self) -> list[str]:
         """What a summary should say of the choices that were made for the user."""
         notes = []
+        if self.adapter_rank and self.lora:
+            notes.append("its adapter is trained on")
+        elif self.adapter_rank:
+            notes.append(
+                f"its adapter is merged and all weights are trained; lora.rank={self.adapter_rank} trains "
+                "only the adapter"
+            )
         if self.new_rows:
             notes.append(
                 f"a vocabulary of {self.architecture.vocab_size:,}, of which {len(self.new_rows):,} new"
@@ -131,6 +140,11 @@ class Blueprint:
             notes.append(
                 f"LoRA trains the rows of the tokens {', '.join(map(str, ids[:8]))}"
                 + (f" and {len(ids) - 8:,} more" if len(ids) > 8 else "")
+            )
+        if self.closing_id is not None:
+            notes.append(
+                f"token {self.closing_id} is taught after each conversation, since peft stops only where "
+                "the base model does"
             )
         return notes
 
@@ -219,9 +233,7 @@ def tokenizer_of(config: TrainConfig, stored: Blueprint | None = None) -> Tokeni
         if config.lora.rank and not is_foreign:
             closing_id = vocabulary.closing_id(base, tokenizer)
     if isinstance(tokenizer, HubTokenizer):
-        settings = tokenizer.wrapped.init_kwargs
-        settings.pop("closing_token_id", None)  # an earlier run's, which its export carried along
-        settings.update({} if closing_id is None else {"closing_token_id": closing_id})
+        tokenizer.close_with(closing_id)
     return tokenizer
 
 

@@ -96,10 +96,11 @@ def require_own_vocabulary(
     """Refuse a `data.tokenizer` from another model. Without the model's `own`, only its size tells."""
     if data.tokenizer and not data.foreign_tokenizer and (cause := _misfit(tokenizer, own, vocab_size)):
         remedy = "Remove data.tokenizer" if own else "Name the model's own tokenizer"
+        if tokenizer.has_chat_template:
+            remedy += f"; to take only this one's chat template, set data.chat_template={data.tokenizer}"
         raise StrettoError(
-            f"data.tokenizer={data.tokenizer} belongs to another model: {cause}. {remedy}; to take only "
-            f"this one's chat template, set data.chat_template={data.tokenizer}. To use it all the same, "
-            "set data.foreign_tokenizer=true."
+            f"data.tokenizer={data.tokenizer} belongs to another model: {cause}. {remedy}. To use it all the "
+            "same, set data.foreign_tokenizer=true."
         )
 
 

@@ -131,8 +131,13 @@ def describe_run(config: TrainConfig, blueprint: Blueprint, rows: Rows) -> dict[
 def check_same_keys(folder: str, saved: dict[str, Any], fixed: dict[str, Any]) -> None:
     # A key that came after the run began had the value that its blueprint implies.
     before = Blueprint.from_json(saved["blueprint"]).keys() | saved["fixed"]
+    # A pretrained model's size cannot be set. It grows with the tokenizer.
+    grown = {"model.vocab_size": "the vocabulary, with data.new_tokens and data.chat_template,"}
+    names = (
+        grown if fixed["model.pretrained"] and fixed["model.pretrained"] == before["model.pretrained"] else {}
+    )
     changes = [
-        f"{key} was {before[key]} and is now {value}"
+        f"{names.get(key, key)} was {before[key]} and is now {value}"
         for key, value in json.loads(json.dumps(fixed)).items()
         if before.get(key, value) != value
     ]

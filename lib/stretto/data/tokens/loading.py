@@ -113,10 +113,13 @@ def _add_tokens(wrapped: Any, special: dict[str, bool]) -> None:
     """`special` says of each token whether it is a special one. Those already added stay as they are."""
     from tokenizers import AddedToken
 
-    for token, is_special in special.items():
-        if token in wrapped.get_added_vocab():
-            continue
-        added = AddedToken(token, special=is_special, normalized=False)
+    new = {
+        token: is_special for token, is_special in special.items() if token not in wrapped.get_added_vocab()
+    }
+    # SentencePiece strips a text's ends. A word that is found after that keeps the spaces beside it.
+    after_normalising = not all(new.values()) and sentencepiece_models.open_with_space_once(wrapped)
+    for token, is_special in new.items():
+        added = AddedToken(token, special=is_special, normalized=after_normalising and not is_special)
         wrapped.add_tokens([added], special_tokens=is_special)
         # A byte-level decoder reads letters such as é as the bytes that they stand for in its vocabulary.
         text = wrapped.backend_tokenizer.decode([wrapped.convert_tokens_to_ids(token)])

@@ -19,6 +19,7 @@ from stretto.errors import StrettoError
 
 Ids = Sequence[int] | np.ndarray
 
+_CLOSING = "closing_token_id"  # Stretto's own key in tokenizer_config.json
 SPELL_FROM = 8  # texts in a batch; a single prompt is not worth a Speller's table
 
 
@@ -177,7 +178,13 @@ class HubTokenizer(Tokenizer):
 
     @property
     def closing_id(self) -> int | None:
-        return self.wrapped.init_kwargs.get("closing_token_id")
+        return self.wrapped.init_kwargs.get(_CLOSING)
+
+    def close_with(self, token: int | None) -> None:
+        """Set `closing_id`. It is saved with the tokenizer, so evaluation sees the targets of training."""
+        self.wrapped.init_kwargs.pop(_CLOSING, None)
+        if token is not None:
+            self.wrapped.init_kwargs[_CLOSING] = token
 
     @cached_property
     def fingerprint(self) -> str:
