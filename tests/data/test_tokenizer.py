@@ -176,4 +176,4 @@ def assert_a_new_word_keeps_the_text(folder):
         assert tokenizer.encode(TEXT) == before.encode(TEXT)
         for text in ("azorkb", "a zork b", "zork."):
             ids = tokenizer.encode(text)
-            assert before.vocab_size in ids and tokenizer.decode(ids) == text
+            assert tokenizer.backend.token_to_id("zork") in ids and tokenizer.decode(ids) == text

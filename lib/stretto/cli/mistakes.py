@@ -37,7 +37,8 @@ def _explain(error: BaseException, schema: type) -> str:
     if isinstance(error, OverrideParseException) or "Ambiguous value" in first:
         return (
             f"{_override(error)} cannot be read. Write KEY=VALUE; quote text twice, as KEY=\"'a, b'\"; "
-            "write a list as KEY=[a,b]; or add --multirun to run each value."
+            "write a list as KEY=[a,b], or with symbols as KEY=\"['<a>','<b>']\"; "
+            "or add --multirun to run each value."
         )
     if isinstance(error, MissingConfigException) and error.options:
         return f"There is no {error.missing_cfg_file}. Choose one of {', '.join(error.options)}."
