@@ -137,7 +137,7 @@ def adapted_layers(model: nn.Module) -> dict[str, ParallelLinear]:
 
 def is_lora(name: str) -> bool:
     """Whether the parameter of this name or path is one that LoRA adds."""
-    return name.rpartition(".")[2].startswith("lora_")
+    return name.rpartition(".")[2].startswith(("lora_", "shared_lora_"))
 
 
 def named(name: str, paths: Collection[str], key: str) -> list[str]:
