@@ -5,13 +5,15 @@ OUT ?= runs/gpu-report
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
+unexport PYTHONDONTWRITEBYTECODE  # the tests start hundreds of processes
+
 .PHONY: train test lint wheel gpu-report
 
 train: .venv/installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHON=python launch/default.sh $(ARGS)
 
 test: .venv/installed-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -18,6 +19,12 @@ WORLD = int(os.environ.get("STRETTO_TEST_RANKS", 4))
 # STRETTO_TEST_DEVICE=cuda runs the same test bodies over NCCL; one card is enough.
 DEVICE = torch.device(os.environ.get("STRETTO_TEST_DEVICE", "cpu"))
 torch.backends.cudnn.allow_tf32 = False  # or a convolution in fp32 would be good to three digits
+
+
+def settle_heap():
+    """Keep what earlier tests imported out of later collections, of which DeepSpeed forces many."""
+    gc.collect()
+    gc.freeze()
 
 
 def _serve(rank, store, pipe):
@@ -46,6 +53,7 @@ def _serve(rank, store, pipe):
             except BaseException:
                 reply = pickle.dumps((False, traceback.format_exc()))
             pipe.send_bytes(reply)
+            settle_heap()
 
 
 class Pool:

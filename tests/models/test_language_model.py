@@ -227,7 +227,7 @@ def test_rotary_angles_survive_a_cast_to_bf16():
         (lambda m: nn.LanguageModel(m.config, sparse_embedding=True), "tied=false"),
         (lambda m: replace(m.config, kv_heads=2), "must divide"),
         (lambda m: replace(m.config, layers=0), "layers=0 is not valid"),
-        (lambda m: replace(m.config, dropout=1.0), "below 1"),
+        (lambda m: replace(m.config, dropout=1.0), "less than 1"),
         (lambda m: replace(m.config, positions="rope", rope_size=3), "rope_size"),
         (lambda m: nn.add_lora(m, 0, 1), "positive rank"),
     ],

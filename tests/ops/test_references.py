@@ -46,7 +46,7 @@ def test_int8():
 def test_norm(centered):
     x, grad = values(2, 5, 8)
     weight, bias = values(2, 8)
-    assert_agree(norm.forward, x, weight, bias, 0.1, centered)
+    assert_agree(norm._fused_forward, x, weight, bias, 0.1, centered)
     saved = x, weight, bias, *norm.forward(x, weight, bias, 0.1, centered)[1:]
     with torch.no_grad():
         assert_agree(norm._fused_backward, grad, saved, 0.1, centered, [True] * 3)
