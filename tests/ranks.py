@@ -1,5 +1,6 @@
 """A pool of ranks that starts once and runs many cases, each with a deadline."""
 
+import atexit
 import contextlib
 import datetime
 import gc
@@ -19,6 +20,9 @@ WORLD = int(os.environ.get("STRETTO_TEST_RANKS", 4))
 # STRETTO_TEST_DEVICE=cuda runs the same test bodies over NCCL; one card is enough.
 DEVICE = torch.device(os.environ.get("STRETTO_TEST_DEVICE", "cpu"))
 torch.backends.cudnn.allow_tf32 = False  # or a convolution in fp32 would be good to three digits
+
+
+atexit.register(gc.unfreeze)  # or extension modules report leaks
 
 
 def settle_heap():

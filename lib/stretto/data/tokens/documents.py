@@ -21,7 +21,7 @@ TOKEN = np.dtype("<u4")
 MASKED = 1 << 31  # set in a token that is not a target
 DOCUMENT = np.dtype([("start", "<i8"), ("stop", "<i8"), ("whole", "<i8")])  # whole: 1 to avoid cutting it
 
-BATCH = 2**20  # characters handed to the tokenizer at a time
+BATCH = 2**19  # characters handed to the tokenizer at a time
 
 
 class Encoded(NamedTuple):

@@ -1,7 +1,7 @@
 """Finds the tokens that hold given characters of a text.
 
 A tokenizer takes a third longer if it has to report where each token lies. Mostly the tokens' own spellings
-add up to the text, byte for byte, and then their lengths tell the same.
+add up to the text, and then their lengths tell the same.
 """
 
 import array
@@ -52,8 +52,9 @@ class Speller:
                 spellings[index] = bytes.fromhex(found[1])
             else:
                 spellings[index] = token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
-        # One character for each byte, because strings are joined several times as fast as bytes.
-        self._spellings = np.array([spelling.decode("latin-1") for spelling in spellings], object)
+        self._initials = np.frombuffer(
+            b"".join(spelling[:1] or UNSPELLED for spelling in spellings), np.uint8
+        )
         self._lengths = np.array([len(spelling) for spelling in spellings])
         self._added = list(added.values())
         self.works = True  # until a batch shows that this tokenizer changes most texts
@@ -72,14 +73,20 @@ class Speller:
         del encodings
         ids = np.frombuffer(flat, np.uint32)
         stops = np.concatenate([[0], self._lengths.take(ids).cumsum()])  # bytes before each token
-        spelled = "".join(self._spellings.take(ids).tolist()).encode("latin-1")
         offsets = stops[bounds].tolist()
 
-        matches, edges = [], []
+        # The tokens' lengths must add up to the text's, and each must start with the byte at its place.
+        written, matches, edges = [], [], []
         for text, ranges, begin, end in zip(texts, spans, offsets, offsets[1:], strict=False):
-            matches.append(spelled[begin:end] == text.encode())
+            content = text.encode()
+            matches.append(len(content) == end - begin)
+            written.append(content if matches[-1] else bytes(end - begin))
             if matches[-1]:
                 edges += _in_bytes(text, ranges, begin)
+        found = np.frombuffer(b"".join(written), np.uint8).take(stops[:-1], mode="clip")
+        wrong = np.flatnonzero(found != self._initials.take(ids))
+        for index in np.unique(np.searchsorted(bounds, wrong, "right") - 1):
+            matches[index] = False
         firsts = stops.searchsorted(edges[::2], "right") - 1
         lasts = stops.searchsorted(edges[1::2], "left")
         targets = np.zeros(len(ids), bool)
