@@ -6,6 +6,7 @@ used again in a capture, and would draw the default stream into it, which CUDA r
 
 import contextlib
 import gc
+import time
 import weakref
 from dataclasses import replace
 from unittest import mock
@@ -55,6 +56,10 @@ def survivors(group, tp, **options):
     with marked_nodes() as (alive, names):
         for _ in range(2):
             engine.accumulate([batch_of(rows_of(0))] * 2, 1.0)
+            # On a CPU, an exchange's thread holds its result until it next gets a core.
+            deadline = time.monotonic() + 5
+            while group is not None and alive and time.monotonic() < deadline:
+                time.sleep(0.01)
             left.append(sorted(mark.name for mark in alive))
     engine.release()
     assert "torch::autograd::AccumulateGrad" in names

@@ -23,7 +23,7 @@ from stretto.errors import StrettoError
 
 Message = dict[str, Any]
 
-MAX_MESSAGES = 1000  # the template is rendered up to each answer, which takes time by the square
+MAX_MESSAGES = 1000  # a template may be rendered up to each answer, which takes time by the square
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 CALLERS = ("function_call", "tool_call")  # roles whose content is a call
 OTHER_ROLE_NAMES = {
