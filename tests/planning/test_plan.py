@@ -15,7 +15,8 @@ from stretto.errors import StrettoError
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
-from stretto.planning.plan import make_plan, model_options, with_overrides
+from stretto.planning.overrides import with_overrides
+from stretto.planning.plan import make_plan, model_options
 from stretto.planning.summary import summary
 from stretto.training import run_folder
 

@@ -13,7 +13,8 @@ from stretto.planning.blueprint import FREE_OF_WEIGHTS, Blueprint
 from stretto.planning.estimate import flops_per_token, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
-from stretto.planning.plan import Plan, make_plan, with_overrides
+from stretto.planning.overrides import with_overrides
+from stretto.planning.plan import Plan, make_plan
 
 BLOCKS = 2
 VOCABULARY = 2048  # of the sample. The head has a check of its own, at the job's vocabulary.

@@ -16,7 +16,7 @@ from stretto.planning.adaptation import choose_modules
 from stretto.planning.blueprint import Blueprint, position_limit, tokenizer_of
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
-from stretto.planning.plan import overridden
+from stretto.planning.overrides import overridden
 from stretto.runtime.progress import announce
 from stretto.training.dry_run import ASSUMED_SEQ_LEN
 

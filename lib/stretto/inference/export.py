@@ -10,7 +10,7 @@ from stretto.hf import GPT, export, files
 from stretto.hf.tensors import Read
 from stretto.inference.trained import Trained
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.plan import weight_dtype
+from stretto.planning.precision import weight_dtype
 from stretto.training.checkpoint import Saved
 from stretto.training.run_folder import names_of_a_run
 

@@ -16,7 +16,8 @@ from stretto.hf import Pretrained
 from stretto.nn import materialize
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.hardware import Hardware
-from stretto.planning.plan import choose_slices, precision_on, require_compiler, weight_dtype
+from stretto.planning.plan import choose_slices, require_compiler
+from stretto.planning.precision import precision_on, weight_dtype
 from stretto.runtime.progress import is_first_rank
 from stretto.training.checkpoint import Notes, Saved, read_weights
 from stretto.training.run_folder import BASE, TOKENIZER

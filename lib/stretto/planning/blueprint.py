@@ -1,7 +1,6 @@
 """From the `model` and `lora` keys to a module, for training and for using the result."""
 
 import inspect
-import pkgutil
 import re
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -17,10 +16,10 @@ from stretto.data.tokens.tokenizer import HubTokenizer
 from stretto.errors import StrettoError
 from stretto.hf import GPT, Pretrained, files
 from stretto.models.config import GPTConfig, RopeScaling
-from stretto.models.language_model import LanguageModel
 from stretto.nn import Fill, Shard, add_lora, initializer
 from stretto.nn.lora import Lora, adapted_layers, is_lora
 from stretto.planning import adaptation, vocabulary
+from stretto.planning.own_class import build_own, import_class
 from stretto.planning.vocabulary import NewRows, Vocabulary
 
 FREE_OF_WEIGHTS = {"dropout", "attention_dropout", "embedding_dropout"}
@@ -171,7 +170,7 @@ class Blueprint:
     def build(self, group: ProcessGroup | None, **options: Any) -> nn.Module:
         """The built-in model on the meta device, or the user's class with the values it gives itself."""
         if self.target:
-            model = _build_own(self.target, self.architecture, group, options, self.args)
+            model = build_own(self.target, self.architecture, group, options, self.args)
         else:
             model = GPT(self.architecture, group=group, device="meta", **options)
         if self.lora:
@@ -198,7 +197,7 @@ class Blueprint:
         """Those of `OPTIONS` that the model's class can be given, and that `args` do not give already."""
         if not self.target:
             return OPTIONS
-        parameters = inspect.signature(_import_class(self.target)).parameters
+        parameters = inspect.signature(import_class(self.target)).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         return frozenset(name for name in OPTIONS if takes_any or name in parameters) - set(self.args)
 
@@ -273,37 +272,3 @@ def _gpt_config(rope_scaling: dict[str, Any] | None = None, **others: Any) -> GP
     if rope_scaling and not (isinstance(rope_scaling, dict) and set(rope_scaling) == set(names)):
         raise StrettoError(f"model.rope_scaling needs exactly these keys: {', '.join(names)}.")
     return GPTConfig(rope_scaling=RopeScaling(**rope_scaling) if rope_scaling else None, **others)
-
-
-def _import_class(target: str) -> type[nn.Module]:
-    try:
-        kind = pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise StrettoError(
-            f"model._target_={target} cannot be imported ({error}). "
-            "Write it as module.Class, with the module in this folder or on PYTHONPATH."
-        ) from None
-    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-        raise StrettoError(f"model._target_={target} is not a subclass of torch.nn.Module. Name one that is.")
-    return kind
-
-
-def _build_own(
-    target: str, shape: GPTConfig, group: ProcessGroup | None, options: dict[str, Any], args: dict[str, Any]
-) -> nn.Module:
-    kind = _import_class(target)
-    signature = inspect.signature(kind)
-    # A class gets the options that it names. Any other is passed only if it differs from the layers'
-    # default, so a class needs to name just those that its jobs use.
-    named = signature.parameters.keys() - args.keys()
-    defaults = {name: each.default for name, each in inspect.signature(LanguageModel).parameters.items()}
-    defaults["slices"] = 1 if group is None else 2
-    asked = {name: value for name, value in options.items() if name in named or value != defaults[name]}
-    try:
-        call = signature.bind(shape, group=group, **asked, **args)
-    except TypeError as error:
-        raise StrettoError(
-            f"{target} cannot be built ({error}). It is called with a GPTConfig and with the keywords "
-            f"{', '.join(['group', *asked, *args])}. Accept them, or unset what asks for them."
-        ) from None
-    return kind(*call.args, **call.kwargs)

@@ -10,7 +10,8 @@ from stretto.models.config import GPTConfig
 from stretto.nn.linear import deal_heads
 from stretto.ops.cross_entropy import CUDA_ALIGNMENT, chunk_rows
 from stretto.planning.facts import ModelFacts
-from stretto.planning.plan import Plan, make_plan, overridden
+from stretto.planning.overrides import overridden
+from stretto.planning.plan import Plan, make_plan
 
 USABLE = 0.9  # of a device's memory; the rest goes to the driver, NCCL and fragmentation
 RANKS_IN_A_NODE = 8  # no advice takes tensor parallelism further

@@ -1,13 +1,11 @@
 """The resolved job: its layout, its sizes, and each fast path as on, or off with its reason."""
 
-import json
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from stretto.config import PrecisionConfig, TensorParallelConfig, TrainConfig
+from stretto.config import TensorParallelConfig, TrainConfig
 from stretto.data import split_into_micro_batches
 from stretto.errors import StrettoError
 from stretto.ops.attention_cuda import has_fused_kernel
@@ -15,9 +13,7 @@ from stretto.ops.dispatch import why_no_triton
 from stretto.ops.matmul import accumulates_in_matmul
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
-
-# The least compute capability that multiplies in each precision, and the first cards to have it.
-_NEEDS = {"bf16": ((8, 0), "A100, A10, RTX 3090"), "fp8": ((8, 9), "L4, L40, RTX 4090, H100")}
+from stretto.planning.precision import precision_on, weight_dtype
 
 
 @dataclass(frozen=True)
@@ -184,29 +180,6 @@ def make_plan(
     )
 
 
-def with_overrides(config: TrainConfig, overrides: Iterable[str]) -> TrainConfig:
-    """The job that a user gets by typing these, each one or more `key=value` with a plain value."""
-    values = dict(word.split("=") for override in overrides for word in override.split())
-    return overridden(config, {key: _parse(text) for key, text in values.items()})
-
-
-def _parse(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
-
-
-def overridden(config: Any, overrides: dict[str, Any]) -> Any:
-    """A copy of `config`, with new values for some dotted keys."""
-    for key, value in overrides.items():
-        name, _, rest = key.partition(".")
-        if rest:
-            value = overridden(getattr(config, name), {rest: value})
-        config = config | {name: value} if isinstance(config, dict) else replace(config, **{name: value})
-    return config
-
-
 def engine_options(plan: Plan) -> dict[str, Any]:
     """The keywords with which to build the engine."""
     return {
@@ -248,34 +221,6 @@ def count_replicas(ranks: int, tp: int) -> int:
     if ranks % tp:
         raise StrettoError(f"parallel.tp={tp} does not divide {ranks} ranks. Change either.")
     return ranks // tp
-
-
-def precision_on(hardware: Hardware, config: PrecisionConfig) -> str:
-    """Older cards get fp32. Their fp16 would need loss scaling, and so train another model."""
-    capability, asked = hardware.capability, config.precision
-    best = "bf16" if capability and capability >= (8, 0) else "fp32"
-    if asked == "auto":
-        return best
-    if asked == "fp32" or (asked == "bf16" and capability is None):
-        return asked
-    (major, minor), cards = _NEEDS[asked]
-    if capability is None:
-        found = "the device is a CPU"
-    elif asked == "fp8" and not hardware.nvidia:
-        found = "this GPU is not NVIDIA's"
-    elif capability < (major, minor):
-        found = f"this GPU has {capability[0]}.{capability[1]}"
-    else:
-        return asked
-    raise StrettoError(
-        f"train.precision={asked} needs an NVIDIA card of compute capability {major}.{minor} or later "
-        f"({cards} and newer), but {found}. Set train.precision={best}."
-    )
-
-
-def weight_dtype(precision: str) -> torch.dtype:
-    """In fp8 only the blocks' matmuls are narrower than bf16."""
-    return torch.float32 if precision == "fp32" else torch.bfloat16
 
 
 def choose_slices(parallel: TensorParallelConfig) -> int:
