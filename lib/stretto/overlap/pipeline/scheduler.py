@@ -1,0 +1,219 @@
+"""List scheduling: simulate the step, and give each rank that falls idle its most urgent action.
+
+Memory cannot cause a deadlock. Each stage has its own share of its rank's budget, which holds a whole chain
+at least, and takes chains in order. So the oldest chain can always go on. Weight gradients wait in whatever
+room the stages are not using, and run when it is needed.
+"""
+
+import heapq
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stretto.overlap.pipeline.actions import Action, Kind, Workload
+
+INBOX = 4  # the most messages from one side that a stage has been sent and has not yet used
+_ROUNDING = 1 + 1e-9  # bytes are added and taken away as floats
+# The urgencies of actions that nothing is waiting for yet. They fill the gaps.
+_EARLY_LOSS, _EARLY_RECOMPUTE, _WEIGHTS = (0, 2), (0, 1), (0, 0)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    actions: Sequence[Action]  # by their start
+    peaks: Sequence[float]  # bytes, by rank
+
+    @property
+    def seconds(self) -> float:
+        return max(action.end for action in self.actions)
+
+
+class _Option(NamedTuple):
+    urgency: tuple[float, ...]
+    kind: Kind
+    unit: int
+    stage: int
+    ready: float
+
+
+def schedule(workload: Workload, budgets: Sequence[float], patience: float = 0.0) -> Timeline:
+    """An order in which no rank holds more bytes than its budget, which is its `least_memory` or more.
+
+    A rank with nothing urgent to do stays idle if a message is due within `patience` times the length of the
+    action that it could fill the gap with.
+    """
+    return _Simulation(workload, budgets, patience).run()
+
+
+class _Simulation:
+    def __init__(self, workload: Workload, budgets: Sequence[float], patience: float) -> None:
+        self.workload, self.budgets, self.patience, self.work = workload, budgets, patience, workload.work
+        count, ranks = len(workload.ranks), range(len(budgets))
+        self.last, self.units = count - 1, len(workload.work)
+        self.stages = [workload.stages_of(rank) for rank in ranks]
+        self.shares = {stage: share for rank in ranks for stage, share in self._shares(rank)}
+        # Reversing twice changes nothing, so this gives both the unit at a place and the place of a unit.
+        self.backward_order = [unit for chain in workload.chains for unit in reversed(chain)]
+        self.chain_end = {unit: chain.stop for chain in workload.chains for unit in chain}
+        # Of each stage: how far it is, what it holds, and when the messages that it was sent arrive.
+        self.forwards, self.backwards = [0] * count, [0] * count
+        self.kept, self.has_recomputed = [0.0] * count, [False] * count
+        self.inputs: list[deque[float]] = [deque() for _ in range(count)]
+        self.gradients: list[deque[float]] = [deque() for _ in range(count)]
+        self.losses: list[tuple[int, int]] = []  # a heap of those that can run, in backward's order
+        # Of each rank.
+        self.free, self.used, self.peaks = [0.0] * len(ranks), [0.0] * len(ranks), [0.0] * len(ranks)
+        self.queued: list[deque[tuple[int, int]]] = [deque() for _ in ranks]
+        self.channels: dict[frozenset[int], float] = defaultdict(float)  # when each is free
+        self.alarms = [(0.0, rank) for rank in ranks]
+        self.actions: list[Action] = []
+
+    def run(self) -> Timeline:
+        while self.alarms:
+            now, rank = heapq.heappop(self.alarms)
+            if now >= self.free[rank] and (chosen := self._choose(rank, now)):
+                self._start(chosen, rank, now)
+        assert self.backwards[0] == self.units and not any(self.queued)
+        return Timeline(self.actions, self.peaks)
+
+    def _shares(self, rank: int) -> Iterator[tuple[int, float]]:
+        """Spare memory goes to the stages by how long they wait for a gradient to come back."""
+        spare = self.budgets[rank] - self.workload.least_memory(rank)
+        if spare < 0:
+            raise ValueError(f"The budget of rank {rank} is {-spare:,.0f} bytes short of one chain.")
+        chains = {stage: self.workload.chain_bytes(stage) for stage in self.stages[rank]}
+        claims = {stage: size * (self.last - stage + 1) for stage, size in chains.items()}
+        for stage, claim in claims.items():
+            yield stage, chains[stage] + (spare * claim / sum(claims.values()) if claim else 0.0)
+
+    def _choose(self, rank: int, now: float) -> _Option | None:
+        options = list(self._options(rank))
+        ready = [option for option in options if option.ready <= now]
+        best = max(ready, default=None, key=lambda option: option.urgency)
+        if best and best.urgency > _EARLY_LOSS:
+            return best
+        soonest = min((option.ready for option in options if option.ready > now), default=math.inf)
+        if best and soonest - now > self.patience * self._seconds(best):
+            return best
+        return None
+
+    def _options(self, rank: int) -> Iterator[_Option]:
+        """What the rank can do now, or when a message arrives that is on its way."""
+        room = self.budgets[rank] * _ROUNDING - self.used[rank]
+        for stage in self.stages[rank]:
+            for option in (self._forward(stage), self._backward(stage)):
+                if option and self._growth(option) <= room:
+                    yield option
+        if self.losses and rank == self.workload.ranks[-1]:
+            place, unit = self.losses[0]
+            urgency = self._urgency(place, self.last) if place == self.backwards[-1] else _EARLY_LOSS
+            yield _Option(urgency, Kind.LOSS, unit, self.last, 0.0)
+        if self.queued[rank]:
+            yield _Option(_WEIGHTS, Kind.WEIGHTS, *self.queued[rank][0], 0.0)
+
+    def _urgency(self, earlier_units: int, earlier_stages: int) -> tuple[float, float]:
+        """An action is the more urgent the more work waits for it: in its stage, and on the way round."""
+        return 1, -(earlier_units + 0.75 * earlier_stages)
+
+    def _forward(self, stage: int) -> _Option | None:
+        unit = self.forwards[stage]
+        if unit == self.units or (stage > 0 and not self.inputs[stage]):
+            return None
+        if self.kept[stage] + self.work[unit][stage].kept > self.shares[stage] * _ROUNDING:
+            return None
+        if stage < self.last and len(self.inputs[stage + 1]) >= INBOX:
+            return None
+        ready = self.inputs[stage][0] if stage else 0.0
+        return _Option(self._urgency(unit, stage), Kind.FORWARD, unit, stage, ready)
+
+    def _backward(self, stage: int) -> _Option | None:
+        place = self.backwards[stage]
+        if place == self.units or self.forwards[stage] < self.chain_end[unit := self.backward_order[place]]:
+            return None
+        if stage == self.last:
+            ready = None if self.losses and self.losses[0][0] == place else 0.0
+        else:
+            ready = self.gradients[stage][0] if self.gradients[stage] else None
+        urgency = self._urgency(place, 2 * self.last - stage)
+        if self.work[unit][stage].recompute and not self.has_recomputed[stage]:
+            return _Option(_EARLY_RECOMPUTE if ready is None else urgency, Kind.RECOMPUTE, unit, stage, 0.0)
+        if ready is None or (stage > 0 and len(self.gradients[stage - 1]) >= INBOX):
+            return None
+        return _Option(urgency, Kind.BACKWARD, unit, stage, ready)
+
+    def _seconds(self, option: _Option) -> float:
+        work = self.work[option.unit][option.stage]
+        match option.kind:
+            case Kind.FORWARD:
+                return work.forward
+            case Kind.LOSS:
+                return self.workload.loss[option.unit]
+            case Kind.RECOMPUTE:
+                return work.recompute
+            case Kind.BACKWARD:
+                return work.backward
+            case Kind.WEIGHTS:
+                return work.weights
+
+    def _growth(self, option: _Option) -> float:
+        work = self.work[option.unit][option.stage]
+        match option.kind:
+            case Kind.FORWARD:
+                return work.kept
+            case Kind.LOSS:
+                return 0.0
+            case Kind.RECOMPUTE:
+                return work.recomputed
+            case Kind.BACKWARD:
+                return work.factors - work.kept - work.recomputed
+            case Kind.WEIGHTS:
+                return -work.factors
+
+    def _start(self, option: _Option, rank: int, now: float) -> None:
+        _, kind, unit, stage, _ = option
+        action, work = Action(kind, unit, stage, now, now + self._seconds(option)), self.work[unit][stage]
+        self.actions.append(action)
+        self.free[rank] = action.end
+        self.used[rank] += self._growth(option)
+        self.peaks[rank] = max(self.peaks[rank], self.used[rank])
+        heapq.heappush(self.alarms, (action.end, rank))
+        match kind:
+            case Kind.FORWARD:
+                self.forwards[stage] += 1
+                self.kept[stage] += work.kept
+                self._pass_on(action, self.inputs, stage - 1)
+                if stage == self.last:
+                    heapq.heappush(self.losses, (self.backward_order[unit], unit))
+            case Kind.LOSS:
+                heapq.heappop(self.losses)
+            case Kind.RECOMPUTE:
+                self.has_recomputed[stage] = True
+            case Kind.BACKWARD:
+                self.backwards[stage] += 1
+                self.kept[stage] -= work.kept
+                self.has_recomputed[stage] = False
+                self._pass_on(action, self.gradients, stage + 1)
+                if work.weights:
+                    self.queued[rank].append((unit, stage))
+            case Kind.WEIGHTS:
+                self.queued[rank].popleft()
+
+    def _pass_on(self, action: Action, inboxes: list[deque[float]], source: int) -> None:
+        """Take the action's message from `source` out of its inbox, and put its result into the next."""
+        ranks = self.workload.ranks
+        if 0 <= source <= self.last:
+            if len(inboxes[action.stage]) == INBOX:
+                heapq.heappush(self.alarms, (action.start, ranks[source]))
+            inboxes[action.stage].popleft()
+        if (destination := action.destination(len(ranks))) is None:
+            return
+        arrival, receiver = action.end, ranks[destination]
+        if receiver != ranks[action.stage]:
+            # The receive is posted when the receiver's present action ends, and a pair takes one at a time.
+            pair = frozenset((ranks[action.stage], receiver))
+            arrival = max(arrival, self.free[receiver], self.channels[pair]) + self.workload.wire[action.unit]
+            self.channels[pair] = arrival
+        inboxes[destination].append(arrival)
+        heapq.heappush(self.alarms, (arrival, receiver))
