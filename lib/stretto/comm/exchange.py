@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stretto.comm.links import Link, Wait
+from stretto.comm.links import BOTH, Halves, Link, Wait
 from stretto.ops import norm
 from stretto.ops.moves import SHARE, SPLIT, TRUST
 from stretto.runtime.private import labelled
@@ -33,6 +33,8 @@ class FusedNorm(NamedTuple):
 
 class Exchange:
     """One exchange of one slice, whose tokens are a multiple of the group's size."""
+
+    halves = BOTH
 
     def __init__(self, link: Link, name: str, norm: FusedNorm | None = None, dropout: float = 0.0) -> None:
         self.link, self.name, self.norm, self.dropout = link, name, norm, dropout
@@ -61,7 +63,7 @@ class Exchange:
 
         # Under autocast h is wider than y. A normed x only feeds matmuls, so it travels narrow.
         dtype = y.dtype if self.norm or h is None else torch.promote_types(y.dtype, h.dtype)
-        return self.link.start(y, middle, dtype, self.name)
+        return self.link.start(y, middle, dtype, self.name, self.halves)
 
     def _backward(self, dx: Tensor, dh: Tensor, saved: tuple[Any, ...]) -> Wait:
         *operands, kept = saved
@@ -74,7 +76,8 @@ class Exchange:
             before = dh + grads[0]
             return self._drop(before, kept), (before, *grads[1:])
 
-        return self.link.start(dx, middle, self.dtype, f"{self.name}, backward")
+        mirrored = Halves(scatters=self.halves.gathers, gathers=self.halves.scatters)
+        return self.link.start(dx, middle, self.dtype, f"{self.name}, backward", mirrored)
 
     def _drop(self, x: Tensor, kept: Tensor | None) -> Tensor:
         return x if kept is None else x * kept / (1 - self.dropout or 1)
@@ -97,6 +100,18 @@ class Exit(Exchange):
     def _backward(self, dx: Tensor, dh: Tensor, saved: tuple[Any, ...]) -> Wait:
         move = self.link.group.move
         return lambda: (move(dx, SHARE), (move(dx, SPLIT), None, None))
+
+
+class StageExit(Exchange):
+    """The first half of the exchange between two stages. Its x is the shard h', which travels on."""
+
+    halves = Halves(scatters=True, gathers=False)
+
+
+class StageEntry(Exchange):
+    """The second half. Its y is that shard."""
+
+    halves = Halves(scatters=False, gathers=True)
 
 
 class _Start(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""How the ranks of a job are arranged: `tp` neighbours share a model, and the rest replicate it."""
+"""How the ranks of a job are arranged: `tp` neighbours share layers, and `pp` such groups form a pipeline."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,9 +15,9 @@ from stretto.runtime.launch import choose_device
 
 T = TypeVar("T")
 
-# The data and tensor axes, by the names that torch's libraries and Stretto's layers look for. The last
-# axis runs over neighbouring ranks, which have the fastest links.
-AXES = ("dp", "tp")
+# The pipeline, data and tensor axes, by the names that torch's libraries and Stretto's layers look for. The
+# last axis runs over neighbouring ranks, which have the fastest links. A pipeline sends the least.
+AXES = ("pp", "dp", "tp")
 
 
 class Mesh:
@@ -28,20 +28,17 @@ class Mesh:
     until `close`, which the end of a `with` block calls.
     """
 
-    def __init__(self, tp: int, device: torch.device | str, timeout: timedelta | None = None) -> None:
+    def __init__(
+        self, tp: int, device: torch.device | str, timeout: timedelta | None = None, pp: int = 1
+    ) -> None:
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        if tp < 1 or self.world % tp:
-            fits = ", ".join(str(n) for n in range(1, self.world + 1) if self.world % n == 0)
-            raise StrettoError(
-                f"parallel.tp={tp} does not divide the world size, {self.world}. "
-                f"Set parallel.tp to one of {fits}, or start a multiple of {max(tp, 1)} ranks with torchrun."
-            )
         self.device = torch.device(device)
-        self.tp, self.replicas = tp, self.world // tp
-        self.replica, self.tp_rank = divmod(self.rank, tp)
+        self.pp, self.replicas, self.tp = pp, count_replicas(self.world, tp, pp), tp
+        self.pp_rank, within = divmod(self.rank, self.replicas * tp)
+        self.replica, self.tp_rank = divmod(within, tp)
         self._groups: list[ProcessGroup] = []
         self.device_mesh = self._build_device_mesh(timeout) if dist.is_initialized() else None
-        self.dp_group, self.tp_group = self._group_along("dp"), self._group_along("tp")
+        self.pp_group, self.dp_group, self.tp_group = map(self._group_along, AXES)
         # Hosts agree over Gloo, which never waits for a GPU. All ranks must issue a group's collectives
         # in one order, so the thread that writes checkpoints has a group to itself.
         everyone = [list(range(self.world))]
@@ -67,7 +64,7 @@ class Mesh:
 
     def _build_device_mesh(self, timeout: timedelta | None) -> DeviceMesh:
         """The groups are made here, because those that `DeviceMesh` makes have torch's default timeout."""
-        grid = torch.arange(self.world, device="cpu").view(self.replicas, self.tp)
+        grid = torch.arange(self.world, device="cpu").view(self.pp, self.replicas, self.tp)
         groups = [
             self._new_group(grid.movedim(axis, -1).reshape(-1, size).tolist(), timeout)
             for axis, size in enumerate(grid.shape)
@@ -87,6 +84,19 @@ class Mesh:
         group, _ = dist.new_subgroups_by_enumeration(rank_lists, timeout=timeout, backend=backend)
         self._groups.append(group)
         return group
+
+
+def count_replicas(ranks: int, tp: int, pp: int) -> int:
+    for key, size, within in (("tp", tp, ranks), ("pp", pp, ranks // max(tp, 1))):
+        if size < 1 or within % size:
+            fits = ", ".join(str(n) for n in range(1, within + 1) if within % n == 0)
+            beside = f" times parallel.tp={tp}" if key == "pp" and tp > 1 else ""
+            raise StrettoError(
+                f"parallel.{key}={size}{beside} does not divide the world size, {ranks}. "
+                f"Set parallel.{key} to one of {fits}, or start a multiple of {max(tp * pp, 1)} ranks "
+                "with torchrun."
+            )
+    return ranks // (tp * pp)
 
 
 def gather(value: T, group: ProcessGroup | None) -> list[T]:
@@ -119,5 +129,5 @@ def host_sum(mesh: Mesh, *values: float) -> list[float]:
     return sums.tolist()
 
 
-def build_mesh(device_name: str, tp: int, timeout: float) -> Mesh:
-    return Mesh(tp, choose_device(device_name), timedelta(seconds=timeout))
+def build_mesh(device_name: str, tp: int, timeout: float, pp: int = 1) -> Mesh:
+    return Mesh(tp, choose_device(device_name), timedelta(seconds=timeout), pp)

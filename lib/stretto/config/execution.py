@@ -43,20 +43,18 @@ class PassConfig(ForwardConfig):
 
 @dataclass
 class TensorParallelConfig:
-    tp: int = option(
-        1, "tensor-parallel size; the remaining factor of the world size is data parallel", most=2**20
-    )
+    tp: int = option(1, "tensor-parallel size; the world size is pp x replicas x tp", most=2**20)
+    pp: int = option(1, "pipeline ranks: each holds some of the layers", most=2**10)
     slices: int | str = option(
-        "auto", "a number (1 turns overlap off), or auto: training times a few counts", most=1024
+        "auto", "of a micro-batch: a number (1 turns overlap off), or auto, which is measured", most=1024
     )
     wire: str = option("exact", "what tensor parallelism sends: exact, or int8 for half the bytes of bf16")
     timeout: int = option(600, "seconds after which a stuck collective ends the job", most=10**7)
 
     def __post_init__(self) -> None:
-        at_least(1, "parallel.", self, "tp", "timeout")
+        at_least(1, "parallel.", self, "tp", "pp", "timeout")
         one_of("parallel.wire", self.wire, "exact", "int8")
-        if self.slices != "auto" and not (isinstance(self.slices, int) and self.slices >= 1):
-            raise StrettoError(f"parallel.slices={self.slices} is not valid. Set it to auto, or 1 or more.")
+        _require_count("parallel.slices", self.slices)
 
 
 @dataclass
@@ -69,18 +67,22 @@ class ParallelConfig(TensorParallelConfig):
     offload: bool = option(
         False, "keep and update the optimizer state on the CPU, with DeepSpeed; needs a stage above 0"
     )
+    stages: int | str = option(
+        "auto", "pipeline stages on each rank; more shrink the bubble and send more", most=16
+    )
     overlap_reduction: bool = option(True, "sum gradients over replicas while backward still runs")
     overlap_gather: bool = option(True, "at ZeRO stage 1, gather updated weights while forward already runs")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         one_of("parallel.zero", self.zero, "auto", 0, 1, 2, 3)
+        _require_count("parallel.stages", self.stages)
 
 
 @dataclass
 class ClusterConfig:
     ranks: int | None = option(
-        None, "the world size that a dry run plans for; null is this job's, or parallel.tp", most=2**20
+        None, "the world size that a dry run plans for; null is this job's, or pp x tp", most=2**20
     )
     gpu_gib: float | None = option(
         None, "the memory of each GPU that it plans for; null is this machine's device"
@@ -96,3 +98,8 @@ class DeviceConfig:
 
     def __post_init__(self) -> None:
         one_of("device", self.device, "auto", "cpu", "cuda")
+
+
+def _require_count(key: str, value: int | str) -> None:
+    if value != "auto" and not (isinstance(value, int) and value >= 1):
+        raise StrettoError(f"{key}={value} is not valid. Set it to auto, or 1 or more.")

@@ -41,7 +41,10 @@ class StepConfig(PassConfig):
         "steps between validations; the last step always has one; 0 for only that; "
         "null: a tenth of the run, from 10 to 500",
     )
-    recompute: str = option("none", "activations made again in backward, to save memory: none, cheap or full")
+    recompute: str = option(
+        "none",
+        "activations made again in backward, to save memory: none, cheap, full, or slice for long rows",
+    )
     prove: bool | None = option(
         None, "before step 1, compare the fast paths with plain references; null does so on a GPU"
     )
@@ -57,7 +60,7 @@ class StepConfig(PassConfig):
                 f"train.steps={self.steps} and train.epochs={self.epochs:g} each give the run's length. "
                 "Keep one, and set the other to null."
             )
-        one_of("train.recompute", self.recompute, "none", "cheap", "full")
+        one_of("train.recompute", self.recompute, "none", "cheap", "full", "slice")
 
 
 @dataclass

@@ -23,7 +23,7 @@ from stretto.training.validation import mean_loss, scoring
 def evaluate(config: EvaluateConfig) -> float:
     """Report and return the loss on `data.valid`."""
     with (
-        build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh,
+        build_mesh(config.device, config.parallel.tp, config.parallel.timeout, config.parallel.pp) as mesh,
         kernels_for_inference(mesh.device, config.train),
     ):
         return _evaluate(config, mesh)

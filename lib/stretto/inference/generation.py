@@ -11,7 +11,7 @@ from stretto.training.samples import complete
 def generate(config: GenerateConfig) -> list[str]:
     """Print and return what the model adds to each prompt. Further replicas only repeat the first's work."""
     with (
-        build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh,
+        build_mesh(config.device, config.parallel.tp, config.parallel.timeout, config.parallel.pp) as mesh,
         kernels_for_inference(mesh.device, config.train),
     ):
         return _generate(config, mesh)

@@ -99,7 +99,7 @@ def _run(step: Step, x: Tensor, h: Tensor | None, slice: _CachedSlice, past: Pas
     # The cache is filled afterwards, so that all layers share one compiled step.
     result = slice.prompt.run(step, x, h, slice.prompt, past)
     if result.present:
-        slice.store(*(x[slice.earlier :] for x in result.present))
+        slice.store(*result.present)
     return result
 
 

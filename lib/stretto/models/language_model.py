@@ -121,7 +121,8 @@ class LanguageModel(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        """In a pipeline, other ranks' parameters are on the meta device."""
+        return next((p.device for p in self.parameters() if not p.is_meta), torch.device("meta"))
 
     def forward(
         self,
@@ -161,19 +162,21 @@ class LanguageModel(nn.Module):
         return loss.detach()
 
     def _summed_loss(self, inputs: Inputs, gradients: WeightGradients | None) -> Tensor:
-        promise = {}  # a user's head takes none
-        if gradients and gradients.defers and self.head.weight.requires_grad:
-            promise["into"] = GradientSum(gradients.sums[self.head.weight], gradients.scale)
-
         def loss(i: int, x: Tensor) -> Tensor:
-            targets = inputs.targets[i]
-            x = x if targets.rows is None else x.index_select(0, targets.rows)
-            return self.head(x, targets.ids, replicated=True, **promise)
+            return self.slice_loss(x, inputs.targets[i], gradients)
 
         x = self.embed(inputs.ids.flatten(), inputs.slices)
         auxiliary: list[Tensor] = []
         by_slice = self.decoder(x, slices=inputs.slices, head=loss, losses=auxiliary, gradients=gradients)
         return torch.stack([*by_slice, *auxiliary]).sum()
+
+    def slice_loss(self, x: Tensor, targets: Targets, gradients: WeightGradients | None) -> Tensor:
+        """The summed loss of one slice, from its normed and replicated `x [tokens, hidden]`."""
+        promise = {}  # a user's head takes none
+        if gradients and gradients.defers and self.head.weight.requires_grad:
+            promise["into"] = GradientSum(gradients.sums[self.head.weight], gradients.scale)
+        x = x if targets.rows is None else x.index_select(0, targets.rows)
+        return self.head(x, targets.ids, replicated=True, **promise)
 
     def static_shapes(self, labels: Tensor, offsets: Offsets) -> StaticShapes:
         """The smallest that hold this batch."""

@@ -19,6 +19,7 @@ from stretto.overlap.steps import Runner, Step
 from stretto.runtime.private import never_compiled
 
 
+@builtin
 class DecoderBlockBase(nn.Module):
     """Two sublayers and their norms.
 

@@ -22,7 +22,14 @@ def is_builtin(module: nn.Module) -> bool:
 
     Only then are shortcuts safe that go past autograd or count on what the module reads.
     """
-    return all(
-        type(part) in _KINDS and not count_hooks(part) and "forward" not in vars(part)
-        for part in module.modules()
-    )
+    return all(type(part) in _KINDS and _is_untouched(part) for part in module.modules())
+
+
+def has_builtin_forward(module: nn.Module) -> bool:
+    """Whether its own `forward` is Stretto's, and nobody watches its calls. Its children may be anything."""
+    definer = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    return definer in _KINDS and _is_untouched(module)
+
+
+def _is_untouched(module: nn.Module) -> bool:
+    return not count_hooks(module) and "forward" not in vars(module)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from torch import nn
 
@@ -11,35 +12,36 @@ from stretto.overlap.balance import Turn
 from stretto.overlap.steps import Step
 
 ATTENTION_BACKWARD = 2.5  # times its forward: five matmuls where that has two
+ATTENTION_RATE = 0.5  # of plain matmuls', where it has not been measured
 
 
-def _matmuls(modules: Iterable[nn.Module]) -> int:
-    """For each token."""
-    return sum(layer.in_features * layer.out_features for layer in parallel_linears(modules))
+class Arithmetic(NamedTuple):
+    matmuls: int  # for each token
+    trained: int  # the same for the weights' gradients
+    attention: int  # for each query and each key that it sees
 
+    @classmethod
+    def of(cls, modules: Iterable[nn.Module]) -> "Arithmetic":
+        layers = parallel_linears(modules)
+        return cls(
+            sum(layer.in_features * layer.out_features for layer in layers),
+            sum(matrix.size for layer in layers for matrix in layer.trained_matrices()),
+            sum(
+                2 * layer.heads * layer.head_size for layer in layers if isinstance(layer, QKVParallelLinear)
+            ),
+        )
 
-def _attention(modules: Iterable[nn.Module]) -> int:
-    """For each token, and each token of its row.
-
-    Two matmuls on half of the row make one for each query feature. That counts twice, because attention
-    kernels reach about half the rate of plain matmuls.
-    """
-    layers = (layer for layer in parallel_linears(modules) if isinstance(layer, QKVParallelLinear))
-    return 2 * sum(layer.heads * layer.head_size for layer in layers)
-
-
-def horizon(blocks: nn.Module) -> float:
-    """The length at which causal attention costs as much as the matmuls."""
-    attention = _attention([blocks])
-    return _matmuls([blocks]) / attention if attention else math.inf
+    def horizon(self, attention_rate: float = ATTENTION_RATE) -> float:
+        """The row length at which attention takes as long as the matmuls. A query sees half of a row."""
+        return 2 * self.matmuls * attention_rate / self.attention if self.attention else math.inf
 
 
 def turns_of(steps: Sequence[Step], slices: Sequence[Slice], recompute: str) -> list[Turn]:
     """Each step on each slice, in the order of a forward pass."""
     turns = []
     for step in steps:
-        weights, mixing = _matmuls(step.modules), _attention(step.modules)
-        trained = sum(m.size for layer in parallel_linears(step.modules) for m in layer.trained_matrices())
+        weights, trained, per_pair = Arithmetic.of(step.modules)
+        mixing = per_pair / 2 / ATTENTION_RATE
         for slice in slices:
             matmuls, attention = weights * len(slice), mixing * len(slice) * slice.reach
             forward, backward = matmuls + attention, matmuls + ATTENTION_BACKWARD * attention

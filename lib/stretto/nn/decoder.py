@@ -12,15 +12,17 @@ from stretto.comm.links import WIRES, Link
 from stretto.errors import StrettoError, require_choice
 from stretto.nn.blocks import DecoderBlockBase
 from stretto.nn.builtin import builtin
-from stretto.nn.costs import horizon
+from stretto.nn.costs import Arithmetic
 from stretto.nn.guards import Guards
 from stretto.nn.passes import Pass
 from stretto.nn.rotary import Rotary
 from stretto.nn.sharding import group_of
 from stretto.nn.sublayers import rate
-from stretto.overlap import Packing, Slice, split_batch, split_seq
+from stretto.overlap import Packing, Slice
 from stretto.overlap.gradients import WeightGradients
+from stretto.overlap.schedule import End, Start
 from stretto.overlap.slices import Offsets, Room
+from stretto.overlap.split import split
 from stretto.overlap.steps import RECOMPUTE, Runner
 from stretto.runtime.private import compiler_settings, never_compiled
 
@@ -128,10 +130,9 @@ class ContextDecoder(nn.Module):
             self.guards,
             gradients,
         )
-        with (
-            compiler_settings() if backend else nullcontext(),
-            this.forward(from_partial=partial, to_replicated=head is not None, final_norm=norm) as schedule,
-        ):
+        start: Start = "partial" if partial else "ordinary"
+        end: End = "replicated" if head else "ordinary"
+        with compiler_settings() if backend else nullcontext(), this.forward(start, end, norm) as schedule:
             handles = schedule.enter(Partial(tokens) if partial else tokens, rate(self.dropout))
             for block in self.blocks:
                 handles = block(handles, schedule=schedule)
@@ -175,8 +176,7 @@ class ParallelContextDecoder(ContextDecoder):
         if slices is not None and not (isinstance(slices, int) and slices >= 1):
             raise StrettoError(f"slices must be a whole number from 1 up, not {slices!r}.")
         self.slices = slices or min(2, self.group.size)
-        self.horizon = horizon(self.blocks)
+        self.horizon = Arithmetic.of([self.blocks]).horizon()
 
     def cuts(self, rows: Sequence[int]) -> list[int]:
-        split = split_batch if len(rows) - 1 >= self.slices else split_seq
         return split(rows, self.slices, self.horizon)

@@ -84,7 +84,8 @@ class StepGuard:
         self, guards: Guards, runner: Runner, steps: Sequence[Step], group: Group, slices: Sequence[Slice]
     ) -> None:
         self.passes_of, self.runner, self.steps, self.group = guards.passes_of, runner, steps, group
-        self.sliced, self.first_node = len(slices) > 1, next_node_number()
+        self.sliced = len(slices) > 1 or slices[0].reads_past or slices[0].leaves_past
+        self.first_node = next_node_number()
         device = slices[0].positions.device
         watched = is_capturing(device) or is_counting_flops() or device.type == "meta"
         self.can_audit = (self.sliced or group.size > 1) and max(map(len, slices)) > 1 and not watched

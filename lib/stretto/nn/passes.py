@@ -19,7 +19,8 @@ from stretto.ops.moves import SUM, TRUST
 from stretto.overlap import Slice
 from stretto.overlap.balance import Balance
 from stretto.overlap.gradients import WeightGradients
-from stretto.overlap.schedule import ParallelSchedule, Schedule
+from stretto.overlap.history import History
+from stretto.overlap.schedule import End, ParallelSchedule, Schedule, Start
 from stretto.overlap.scope import Loan
 from stretto.overlap.slices import Past
 from stretto.overlap.steps import Runner, Step, StepResult
@@ -32,6 +33,8 @@ class Pass:
     That is the aliases of replicated parameters, the stand-ins of queued weights, the random numbers and the
     auxiliary losses. `modules` hold the parameters of `steps`. `gradients` is the trainer's queue, for the
     built-in model; without it, autograd makes every gradient. `run` is a `Runner`, except in decoding.
+
+    Given a `history`, it is one action of a pipeline, which decides itself when the queue runs.
     """
 
     def __init__(
@@ -43,9 +46,11 @@ class Pass:
         run: Callable[..., StepResult],
         guards: Guards,
         gradients: WeightGradients | None = None,
+        history: History | None = None,
     ) -> None:
         self.modules, self.steps, self.slices, self.link = modules, steps, slices, link
         self.group, self.gradients = link.group, gradients
+        self.history, self.staged = history or History(), history is not None
         self.overlaps = link.background and self.group.size > 1
         self.losses: list[Tensor] = []
         self.loss_terms: list[Tensor] = []
@@ -56,6 +61,7 @@ class Pass:
             return
         if gradients is None:
             self.foreign = {step.modules for step in steps if not all(map(is_builtin, step.modules))}
+        if gradients is None and not self.staged:
             guards.compare_ranks(modules, self.group, slices[0].positions.device)
         self.run = runner = replace(run, random=self.drops or bool(self.foreign))
         if self.foreign:
@@ -63,27 +69,28 @@ class Pass:
 
     @contextmanager
     def forward(
-        self, from_partial: bool = False, to_replicated: bool = False, final_norm: nn.Module | None = None
+        self, start: Start = "ordinary", end: End = "ordinary", final_norm: nn.Module | None = None
     ) -> Iterator[Schedule]:
-        """The schedule of the steps. It starts from an ordinary tensor and ends with one, unless told so."""
+        """The schedule of the steps, from a tensor of the kind `start` to one of the kind `end`."""
         if self.group.size == 1:
-            yield Schedule(self.steps, self.slices, self._run_step)
+            yield Schedule(self.steps, self.slices, self._run_step, self.history)
             return
         aliased = () if self.gradients else self.modules  # the trainer sums once a step instead
         with self._own_random_numbers(), summed_gradients(aliased, self.group) as borrowed:
             # An exchange applies the next step's norm, before that step's block is called. A norm
             # whose weights are not there yet, or whose input needs no exchange, runs in its step.
-            first, *others = (step.norm for step in self.steps)
-            norms = [first if from_partial else None, *others, final_norm]
+            first, *others = *(step.norm for step in self.steps), final_norm
+            norms = [None if start == "ordinary" else first, *others]
             fusible = [None if norm in borrowed else fused(norm) for norm in norms]
             yield ParallelSchedule(
                 self.steps,
                 self.slices,
                 self._run_step,
+                self.history,
                 self.link,
                 fusible,
-                not to_replicated,
-                self._balance(from_partial, to_replicated),
+                (start, end),
+                self._balance(start == "partial", end == "replicated"),
             )
 
     def hand_over_losses(self, losses: list[Tensor] | None) -> None:
@@ -110,18 +117,17 @@ class Pass:
         return result.y, result.h, result.present
 
     def _queued_weights(self, step: Step, tokens: int) -> list[Loan]:
-        if self.gradients is None or not self.gradients.defers:
+        if self.gradients is None or not (self.gradients.defers and torch.is_grad_enabled()):
             return []
+        defer = self.overlaps or self.staged
         return [
-            Loan(
-                layer, matrix.name, self.gradients.stand_in(matrix.parts, tokens, matrix.size, self.overlaps)
-            )
+            Loan(layer, matrix.name, self.gradients.stand_in(matrix.parts, tokens, matrix.size, defer))
             for layer in parallel_linears(step.modules)
             for matrix in layer.trained_matrices()
         ]
 
     def _balance(self, from_partial: bool, to_head: bool) -> Balance | None:
-        if self.gradients is None or not (self.gradients.defers and self.overlaps):
+        if self.gradients is None or self.staged or not (self.gradients.defers and self.overlaps):
             return None
         assert isinstance(self.run, Runner)
         return Balance(

@@ -52,13 +52,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     ctx.save_for_backward(q, k, v, *output, offsets, bounds)
 
 
-def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    arguments: Any = (grad, *ctx.saved_tensors, ctx.window, ctx.dropout)
+def gradients(grad: Tensor, *operands: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`stretto::attention_backward` or, where a higher derivative may follow, its formulas."""
     if not torch.is_grad_enabled():
-        return *backward_op(*arguments), None, None, None, None
-    if ctx.dropout and attention_cuda.is_fused(grad, ctx.dropout):
+        return backward_op(grad, *operands)
+    if (dropout := operands[-1]) and attention_cuda.is_fused(grad, dropout):
         raise RuntimeError("Flash attention's dropout cannot be differentiated twice: use eval() or float32.")
-    return *attention_tiles.backward(*arguments), None, None, None, None
+    return attention_tiles.backward(grad, *operands)
+
+
+def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    return *gradients(grad, *ctx.saved_tensors, ctx.window, ctx.dropout), None, None, None, None
 
 
 for _op in (attention_op, dropout_op):

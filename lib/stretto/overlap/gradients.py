@@ -33,9 +33,10 @@ class QueuedWeight(NamedTuple):
         return _LinearIntoSlots.apply(x, weight, bias, self.grad_slot, self.x_slot)
 
 
-class _Task(NamedTuple):
+class Task(NamedTuple):
     cost: float  # multiply-adds, over all ranks
     run: Callable[[], None]
+    parameters: Sequence[Tensor] = ()  # whose sums it adds to
 
 
 class WeightGradients:
@@ -50,7 +51,7 @@ class WeightGradients:
         self.sums, self.scale, self.defers = sums, scale, defers
         self.carry = False  # whether another forward pass follows, to which some of the work may be left
         self.on_complete: Callable[[Tensor], None] | None = None  # told when a pass is all in a sum
-        self.tasks: deque[_Task] = deque()
+        self.tasks: deque[Task] = deque()
         self.credit = 0.0
         self.hooks = [parameter.register_post_accumulate_grad_hook(self._collect) for parameter in sums]
 
@@ -62,7 +63,7 @@ class WeightGradients:
         """For a weight of `size` values over all ranks. Unless `defer`, its matmul follows the step."""
 
         def enqueue(grad: Tensor, x: Tensor) -> None:
-            self.tasks.append(_Task(tokens * size, partial(self._multiply, parts, grad, x)))
+            self.tasks.append(Task(tokens * size, partial(self._multiply, parts, grad, x), parts))
             if not defer:
                 self.flush()
 
@@ -78,6 +79,11 @@ class WeightGradients:
         while self.tasks:
             self._run_next()
         self.credit = 0.0
+
+    def take(self) -> list[Task]:
+        """Empty the queue, for a caller that runs the tasks when it sees fit."""
+        tasks, self.tasks = list(self.tasks), deque()
+        return tasks
 
     def close(self) -> None:
         """Give the gradients back to autograd. Until then the parameters keep the sums alive."""
@@ -101,7 +107,7 @@ class WeightGradients:
         if grad is not None:
             _add(self.sums[parameter], grad)
         if self.on_complete:  # its matmuls are ahead of this in the queue
-            self.tasks.append(_Task(0, partial(self.on_complete, parameter)))
+            self.tasks.append(Task(0, partial(self.on_complete, parameter)))
             self.work(0)
 
 
@@ -137,6 +143,6 @@ def _add(total: Tensor, grad: Tensor) -> None:
     if not grad.is_sparse:
         total.add_(grad)
     elif grad.is_cuda:  # adding would coalesce it, and make the host wait for the number of rows
-        total.index_put_(tuple(grad._indices()), grad._values().float(), accumulate=True)
+        total.index_put_(tuple(grad._indices()), grad._values().to(total.dtype), accumulate=True)
     else:  # on a CPU it is `index_put_` that has a flaw: its threads add in no fixed order
-        total.add_(grad.float())
+        total.add_(grad.to(total.dtype))

@@ -13,6 +13,7 @@ from torch import Tensor
 from stretto.comm import Partial
 from stretto.errors import StrettoError
 from stretto.ops.attention import attention
+from stretto.ops.continued_attention import continued_attention
 from stretto.runtime.private import is_tracing
 
 Offsets = Tensor | Sequence[int] | None
@@ -181,12 +182,8 @@ class Context:
 
         Those may belong to other documents: a token's own document reaches back `positions` tokens.
         """
-        if self.slice.reads_past:
-            if len(self.present) == len(self.past):
-                raise StrettoError("A sublayer must make the same calls of its context for every slice.")
-            x = torch.cat([self.past[len(self.present)], x])
-        self.present = (*self.present, x)
-        return x
+        earlier = self._swap(x)
+        return x if earlier is None else torch.cat([earlier, x])
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, dropout: float = 0.0
@@ -195,5 +192,17 @@ class Context:
 
         `k` and `v` are `[tokens, kv heads, size]`, for this slice's tokens alone.
         """
-        k, v = self.extend(k), self.extend(v)
-        return attention(q, k, v, self.slice.offsets, self.slice.bounds, window or 0, dropout)
+        earlier_k, earlier_v = self._swap(k), self._swap(v)
+        options = self.slice.offsets, self.slice.bounds, window or 0, dropout
+        if earlier_k is None or earlier_v is None:
+            return attention(q, k, v, *options)
+        return continued_attention(q, k, v, (earlier_k, earlier_v), *options)
+
+    def _swap(self, x: Tensor) -> Tensor | None:
+        """Leave `x` for later slices, and take what the earlier ones left at the same call."""
+        call, self.present = len(self.present), (*self.present, x)
+        if not self.slice.reads_past:
+            return None
+        if call == len(self.past):
+            raise StrettoError("A sublayer must make the same calls of its context for every slice.")
+        return self.past[call]

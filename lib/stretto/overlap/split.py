@@ -48,3 +48,8 @@ def split_seq(rows: Sequence[int], slices: int, horizon: float = math.inf) -> li
         )
         cuts.append(min(max(cut, cuts[-1] + 1), tokens - left + 1))
     return [*cuts, tokens]
+
+
+def split(rows: Sequence[int], slices: int, horizon: float = math.inf) -> list[int]:
+    """Cut between rows if there are enough, and otherwise within them."""
+    return (split_batch if len(rows) - 1 >= slices else split_seq)(rows, slices, horizon)

@@ -19,7 +19,8 @@ from stretto.runtime.private import expect_other_sizes
 
 RECOMPUTE = ("none", "cheap", "full")
 # Attention with dropout is not among them: to skip it would shift the masks of all later dropout.
-_COSTLY = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "stretto::matmul", "stretto::attention")
+_MATMULS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "stretto::matmul")
+_COSTLY = (*_MATMULS, "stretto::attention", "stretto::attention_continued")
 
 
 class Step(NamedTuple):
@@ -34,7 +35,7 @@ class Step(NamedTuple):
 class StepResult(NamedTuple):
     y: Tensor
     h: Any  # on one rank, the residual stream that y is to be added to
-    present: Past  # what later slices need
+    present: Past  # this slice's part of what later slices need
     losses: tuple[Tensor, ...]  # auxiliary losses that every rank has computed
     loss_terms: tuple[Tensor, ...]  # and those of which each rank has a term
 

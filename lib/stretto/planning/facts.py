@@ -3,10 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
+from stretto.models.language_model import LanguageModel
+from stretto.models.pipeline import Part, parts_of, why_unstageable
 from stretto.nn import ParallelContextDecoder, shards
 from stretto.nn.builtin import is_builtin
+from stretto.nn.costs import Arithmetic
+from stretto.nn.linear import parallel_linears
 from stretto.planning.blueprint import Blueprint
 
 
@@ -34,6 +38,46 @@ class ParameterCounts:
 
 
 @dataclass(frozen=True)
+class PartFacts:
+    """About the embedding, one step of a block, or the head."""
+
+    name: str
+    arithmetic: Arithmetic
+    feeds: bool  # whether it has a feed-forward network
+    parameters: frozenset[str]
+    # On the first tensor-parallel rank. A parameter counts in the first part that uses it.
+    local_trained: int
+    local_frozen: int
+    factors: int  # values for each token that its queued weight gradients hold
+
+    @classmethod
+    def of_all(cls, model: LanguageModel) -> tuple["PartFacts", ...]:
+        names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+        uncounted, found = set(names), []
+        for part in parts_of(model):
+            own = [parameter for parameter in part.parameters() if parameter in uncounted]
+            uncounted.difference_update(own)
+            found.append(
+                cls(
+                    part.name,
+                    Arithmetic.of(part.modules),
+                    part.feeds,
+                    frozenset(names[parameter] for parameter in part.parameters()),
+                    sum(parameter.numel() for parameter in own if parameter.requires_grad),
+                    sum(parameter.numel() for parameter in own if not parameter.requires_grad),
+                    _factors(part),
+                )
+            )
+        return tuple(found)
+
+
+def _factors(part: Part) -> int:
+    """Each trained matrix leaves its input, and the gradient of its output."""
+    matrices = [matrix for layer in parallel_linears(part.modules) for matrix in layer.trained_matrices()]
+    return sum(m.parts[0].shape[1] + sum(map(len, m.parts)) for m in matrices) if part.step else 0
+
+
+@dataclass(frozen=True)
 class ModelFacts:
     """The facts about a model at one tensor-parallel size."""
 
@@ -42,15 +86,20 @@ class ModelFacts:
     builtin: bool
     options: frozenset[str]  # the options of the built-in model that its class accepts
     default_slices: int  # how many slices it runs unless it is given a count
+    parts: tuple[PartFacts, ...] = ()  # between which a pipeline can be cut
+    unstageable: str | None = None  # why there are none
 
     @classmethod
     def of(cls, blueprint: Blueprint, tp: int) -> "ModelFacts":
         model = blueprint.build_on_meta(tp)
         slices = [module.slices for module in model.modules() if isinstance(module, ParallelContextDecoder)]
+        unstageable = why_unstageable(model)
         return cls(
             blueprint=blueprint,
             parameters=ParameterCounts.of(model),
             builtin=is_builtin(model),
             options=blueprint.accepted_options(),
             default_slices=max(slices, default=1),
+            parts=PartFacts.of_all(model) if isinstance(model, LanguageModel) and not unstageable else (),
+            unstageable=unstageable,
         )

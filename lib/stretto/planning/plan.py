@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from stretto.comm.mesh import count_replicas
 from stretto.config import TensorParallelConfig, TrainConfig
 from stretto.data import split_into_micro_batches
 from stretto.errors import StrettoError
@@ -13,7 +14,9 @@ from stretto.ops.dispatch import why_no_triton
 from stretto.ops.matmul import accumulates_in_matmul
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
+from stretto.planning.pipeline import PipelinePlan, with_pipeline
 from stretto.planning.precision import precision_on, weight_dtype
+from stretto.planning.rates import Rates
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class FastPath:
 @dataclass(frozen=True)
 class Plan:
     hardware: Hardware
+    pp: int
     tp: int
     replicas: int
     zero: int
@@ -58,6 +62,8 @@ class Plan:
     reduction_overlap: FastPath
     gather_overlap: FastPath
 
+    pipeline: PipelinePlan | None = None  # also on one rank, if slices are recomputed
+
     @property
     def dtype(self) -> torch.dtype:
         return weight_dtype(self.precision)
@@ -68,21 +74,27 @@ class Plan:
 
 
 def make_plan(
-    config: TrainConfig, model: ModelFacts, hardware: Hardware, measured_slices: int | None = None
+    config: TrainConfig,
+    model: ModelFacts,
+    hardware: Hardware,
+    measured_slices: int | None = None,
+    rates: Rates | None = None,
 ) -> Plan:
     """Resolve the job. The result depends on the arguments alone, so a dry run decides as a real one does.
 
-    `measured_slices` is what the probe found for `parallel.slices=auto`, now or before a resume.
+    `measured_slices` is what the probe found for `parallel.slices=auto`, now or before a resume. `rates` are
+    the same for a pipeline; without them it is planned for typical ones.
     """
     train, parallel = config.train, config.parallel
-    replicas = count_replicas(hardware.ranks, parallel.tp)
+    replicas = count_replicas(hardware.ranks, parallel.tp, parallel.pp)
+    staged = parallel.pp > 1 or train.recompute == "slice"
     zero = _choose_zero(config, replicas)
     deepspeed = needs_deepspeed(zero, parallel.offload)
     micro_batch, micro_batches = split_into_micro_batches(train.global_batch, train.micro_batch, replicas)
     precision = precision_on(hardware, train)
     # The probe times built-in blocks, which say nothing about a user's class.
-    measurable = parallel.slices == "auto" and parallel.tp > 1 and model.builtin
-    if "slices" not in model.options:
+    measurable = parallel.slices == "auto" and parallel.tp > 1 and model.builtin and not staged
+    if "slices" not in model.options and not staged:
         slices = model.default_slices
     elif measurable and measured_slices is not None:
         slices = measured_slices
@@ -102,6 +114,7 @@ def make_plan(
     no_exchanges = _reason(parallel.tp == 1, "parallel.tp=1")
     one_slice = _reason(slices == 1, "one slice")
     one_replica = _reason(replicas == 1, "one replica")
+    in_stages = _reason(staged, "a pipeline" if parallel.pp > 1 else "train.recompute=slice")
     dtype, capability = weight_dtype(precision), hardware.capability or (0, 0)
 
     attention = path(
@@ -114,8 +127,9 @@ def make_plan(
         on_deepspeed,
         _reason(precision == "fp8", "fp8 matmuls make their own weight gradients"),
     )
-    return Plan(
+    plan = Plan(
         hardware=hardware,
+        pp=parallel.pp,
         tp=parallel.tp,
         replicas=replicas,
         zero=zero,
@@ -136,6 +150,7 @@ def make_plan(
             on_cpu,
             own_class,
             on_deepspeed,
+            in_stages,
             _reason(model.blueprint.has_dropout, "dropout"),
             _reason(train.sparse_embedding, "train.sparse_embedding=true"),
             attention.off_because,
@@ -157,6 +172,7 @@ def make_plan(
             "weight gradients in the next forward",
             "train.carry_gradients",
             deferred.off_because,
+            in_stages,
             no_exchanges,
             one_slice,
             _reason(micro_batches == 1, "one micro-batch a step"),
@@ -178,6 +194,7 @@ def make_plan(
             own_class,
         ),
     )
+    return with_pipeline(config, model, plan, rates or Rates.assumed(hardware.device)) if staged else plan
 
 
 def engine_options(plan: Plan) -> dict[str, Any]:
@@ -191,6 +208,7 @@ def engine_options(plan: Plan) -> dict[str, Any]:
         "defer": bool(plan.deferred_gradients),
         "overlap_reduction": bool(plan.reduction_overlap),
         "overlap_gather": bool(plan.gather_overlap),
+        "pipeline": plan.pipeline,
     }
 
 
@@ -205,7 +223,7 @@ def model_options(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[st
     """
     options = {
         "wire": plan.wire,
-        "recompute": plan.recompute,
+        "recompute": "none" if plan.recompute == "slice" else plan.recompute,  # the pipeline does that
         "compiled": bool(plan.compilation if "compiled" in model.options else config.train.compile),
         "fp8": plan.precision == "fp8",
         "sparse_embedding": plan.sparse_embedding,
@@ -215,12 +233,6 @@ def model_options(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[st
     elif config.parallel.slices not in ("auto", plan.slices):
         options["slices"] = config.parallel.slices
     return options
-
-
-def count_replicas(ranks: int, tp: int) -> int:
-    if ranks % tp:
-        raise StrettoError(f"parallel.tp={tp} does not divide {ranks} ranks. Change either.")
-    return ranks // tp
 
 
 def choose_slices(parallel: TensorParallelConfig) -> int:

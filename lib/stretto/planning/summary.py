@@ -22,7 +22,7 @@ def summary(
     lines = {
         "model": _model(model),
         **details,
-        "layout": f"{plan.hardware.device}, TP {plan.tp} x DP {plan.replicas}, {_engine(plan)}",
+        "layout": f"{plan.hardware.device}, {_ranks(plan)}, {_engine(plan)}",
         "plan": f"slices {slices}, wire {plan.wire}, {plan.precision}, recompute {plan.recompute}",
         "on": _paths_on(plan),
         "off": _paths_off(plan),
@@ -52,6 +52,10 @@ def _model(model: ModelFacts) -> str:
         f"{name}, {counts.trained + counts.frozen:,} parameters{trained}, "
         f"{shape.layers} layers of width {shape.hidden_size}"
     ) + "".join(f"\n{note}" for note in blueprint.notes())
+
+
+def _ranks(plan: Plan) -> str:
+    return (f"PP {plan.pp} x " if plan.pp > 1 else "") + f"TP {plan.tp} x DP {plan.replicas}"
 
 
 def _engine(plan: Plan) -> str:

@@ -4,13 +4,14 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from stretto.comm.mesh import count_replicas
 from stretto.config import TrainConfig
 from stretto.errors import StrettoError
 from stretto.planning.blueprint import position_limit
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.length import Length, asked_length, with_length
-from stretto.planning.plan import count_replicas, make_plan, model_options
+from stretto.planning.plan import make_plan, model_options
 from stretto.planning.summary import summary
 from stretto.runtime.launch import choose_device
 from stretto.runtime.progress import announce
@@ -25,7 +26,7 @@ ASSUMED_SEQ_LEN = 2048
 def dry_run(config: TrainConfig) -> None:
     """It reads no weights and leaves `run_dir` alone. It reads the data only for what depends on it."""
     hardware = _hardware(config)
-    count_replicas(hardware.ranks, config.parallel.tp)  # a wrong tp is named before a model is cut by it
+    count_replicas(hardware.ranks, config.parallel.tp, config.parallel.pp)  # before a model is cut by them
     saved, details = read_newest_manifest(config.run_dir), {}
     if saved and saved.info["config"]["data"]["train"] == config.data.train:
         start = planned_start(config, saved)
@@ -64,7 +65,7 @@ def _summary(
 
 def _hardware(config: TrainConfig) -> Hardware:
     cluster = config.cluster
-    ranks = cluster.ranks or int(os.environ.get("WORLD_SIZE", config.parallel.tp))
+    ranks = cluster.ranks or int(os.environ.get("WORLD_SIZE", config.parallel.pp * config.parallel.tp))
     if cluster.gpu_gib is not None:
         return Hardware.described(ranks, cluster.gpu_gib)
     if config.device == "cuda" and choose_device("auto").type != "cuda":

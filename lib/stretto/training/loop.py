@@ -5,7 +5,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from threading import Event
 
-import numpy as np
 from torch.profiler import record_function
 
 from stretto.comm.mesh import host_sum
@@ -13,6 +12,7 @@ from stretto.data import Loader, Rows, StepBatches
 from stretto.planning.plan import Plan
 from stretto.planning.rates import matmul_rate
 from stretto.runtime.meter import Moment, Reading, peak_memory
+from stretto.runtime.seeds import seed_of
 from stretto.training.checkpoint import Notes
 from stretto.training.course import Course
 from stretto.training.engines import Engine
@@ -70,7 +70,7 @@ class Loop:
 
     def _launch(self, number: int, step: StepBatches, start: Moment) -> Launched:
         config, replica = self.config, self.mesh.replica
-        seeds = [_dropout_seed(config.train.seed, number, i, replica) for i in range(len(step.batches))]
+        seeds = [seed_of(config.train.seed, number, i, replica) for i in range(len(step.batches))]
         with record_function("forward and backward"):
             loss = self.engine.accumulate(step.batches, 1 / step.targets, seeds)
         lr = self.course.rewarm.limit(learning_rate(config.optim, number, self.length.steps), number)
@@ -133,8 +133,3 @@ class Loop:
         require_finite(int(metrics["step"]), valid_loss=loss)
         self.log(metrics | {"valid_loss": loss})
         return Notes(valid_loss=loss)
-
-
-def _dropout_seed(*place: int) -> int:
-    """It depends only on the micro-batch's place in the run, so that a resume repeats the masks."""
-    return int(np.random.SeedSequence(place).generate_state(1, np.uint64)[0])

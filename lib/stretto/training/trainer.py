@@ -42,7 +42,7 @@ def train(config: TrainConfig, prove: Proof | None = None) -> bool:
 
     `prove` is called before the model is built.
     """
-    with build_mesh(config.device, config.parallel.tp, config.parallel.timeout) as mesh:
+    with build_mesh(config.device, config.parallel.tp, config.parallel.timeout, config.parallel.pp) as mesh:
         config.run_dir = gather(config.run_dir, mesh.control)[0]  # a name with the time in it differs by rank
         trainer = Trainer.of(config, mesh)  # bad input is refused before the folder is touched
         with run_folder.locked(Path(config.run_dir), mesh):

@@ -1,6 +1,7 @@
 """Engines own the weights, gradients and optimizer state, so that one loop serves every ZeRO stage."""
 
 import os
+from functools import partial
 
 import torch
 from torch import nn
@@ -8,9 +9,11 @@ from torch import nn
 from stretto.comm.mesh import Mesh
 from stretto.config import OptimConfig
 from stretto.nn import Fill
+from stretto.planning.pipeline import PipelinePlan
 from stretto.planning.plan import needs_deepspeed
 from stretto.training.engines.base import Engine
 from stretto.training.engines.flat import FlatEngine
+from stretto.training.engines.pipeline import PipelineEngine
 
 __all__ = ["Engine", "FlatEngine", "build_engine"]
 
@@ -29,13 +32,14 @@ def build_engine(
     defer: bool = True,
     overlap_reduction: bool = True,
     overlap_gather: bool = True,
+    pipeline: PipelinePlan | None = None,
 ) -> Engine:
     """Take over `model` on every rank. `fill` starts its meta parameters; real ones keep their values.
 
     The keywords are a plan's `engine_options`.
     """
     if not needs_deepspeed(zero, offload):
-        return FlatEngine(
+        return (partial(PipelineEngine, pipeline) if pipeline else FlatEngine)(
             model,
             fill,
             mesh,

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -26,16 +26,28 @@ from stretto.training.engines.state import ParameterGroup, Part, Partition
 class Engine(ABC):
     """Trains `model(ids, labels, offsets=, reduction="sum")`. Every rank makes the same calls.
 
-    A parameter that a step does not use has a zero gradient, so it still decays.
+    A parameter that a step does not use has a zero gradient, so it still decays. In a pipeline the engine
+    has only the parameters that this rank holds, and each loss is this rank's term of a sum over the stages.
     """
 
     partitions: list[Partition]
 
-    def __init__(self, model: nn.Module, mesh: Mesh, optim: OptimConfig, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: Mesh,
+        optim: OptimConfig,
+        dtype: torch.dtype,
+        held: Container[Tensor] | None = None,
+    ) -> None:
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise StrettoError("The model has nothing to train. Leave requires_grad on for some parameter.")
         self.model, self.mesh, self.optim, self.dtype = model, mesh, optim, dtype
         self.module = model  # what to call: the model, or a wrapper of it
         self.updates = 0  # for Adam's bias correction
-        self.shards = [_on_mesh(shard, mesh) for shard in shards(model)]
+        self.shards = [
+            _on_mesh(shard, mesh) for shard in shards(model) if held is None or shard.parameter in held
+        ]
         self.frozen = [shard for shard in self.shards if not shard.parameter.requires_grad]
         self.groups = self._groups()
         _move_buffers(model, mesh.device)
@@ -96,8 +108,6 @@ class Engine(ABC):
             if shard.parameter.requires_grad:
                 key = (shard.holders.sets if shard.holders else 0, len(shard.shape) < 2)
                 members.setdefault(key, []).append(shard)
-        if not members:
-            raise StrettoError("The model has nothing to train. Leave requires_grad on for some parameter.")
         # Sorted as their gradients arrive: sharded matrices throughout backward, replicated ones at its end.
         kinds = [shards for _, shards in sorted(members.items())]
         return [ParameterGroup(s, len(s[0].shape) > 1, s[0].holders, s[0].owner) for s in kinds]
@@ -157,7 +167,7 @@ class Engine(ABC):
             if group.owner:
                 counted += stretches
         squares = _square_sum(counted, mesh.device)
-        for ranks in (mesh.tp_group, mesh.dp_group if partitioned else None):
+        for ranks in (mesh.tp_group, mesh.dp_group if partitioned else None, mesh.pp_group):
             if ranks is not None:
                 dist.all_reduce(squares, group=ranks)
         return squares.float().sqrt()
@@ -202,12 +212,6 @@ class Engine(ABC):
             step=max(self.updates, 1),
             grad_scale=scale,
         )
-
-
-def seed_dropout(device: torch.device, seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
 
 
 def adopt(parameter: nn.Parameter, values: Tensor) -> None:

@@ -29,8 +29,9 @@ from stretto.data import Batch
 from stretto.errors import StrettoError
 from stretto.nn import DecoderBlockBase, Fill, Shard
 from stretto.nn.builtin import is_builtin
+from stretto.runtime.seeds import seed_dropout
 from stretto.training.engines import deepspeed_internals as internals
-from stretto.training.engines.base import Engine, adopt, seed_dropout
+from stretto.training.engines.base import Engine, adopt
 from stretto.training.engines.lockstep import Lockstep
 from stretto.training.engines.regather import regathering
 from stretto.training.engines.state import Part, Partition, Segment, segments_within

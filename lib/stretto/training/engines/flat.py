@@ -1,7 +1,7 @@
 """Stretto's own engine, for ZeRO stages 0 and 1: weights, gradients and optimizer state in flat buffers."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,8 @@ from stretto.models.language_model import LanguageModel
 from stretto.nn import Fill, Shard
 from stretto.nn.builtin import is_builtin
 from stretto.overlap.gradients import WeightGradients
-from stretto.training.engines.base import Engine, adopt, seed_dropout
+from stretto.runtime.seeds import seed_dropout
+from stretto.training.engines.base import Engine, adopt
 from stretto.training.engines.buckets import Bucket, BucketLayout, lay_out
 from stretto.training.engines.reducer import Gatherer, Reducer, RowReducer
 from stretto.training.engines.state import Partition, segments_within
@@ -50,8 +51,9 @@ class FlatEngine(Engine):
         defer: bool,
         overlap_reduction: bool,
         overlap_gather: bool,
+        held: Container[Tensor] | None = None,
     ) -> None:
-        super().__init__(model, mesh, optim, dtype)
+        super().__init__(model, mesh, optim, dtype, held)
         # A user's code may watch gradients or read any weight at any time, so it gets plain autograd.
         self.builtin = model if isinstance(model, LanguageModel) and is_builtin(model) else None
         self.scattered = stage == 1 and mesh.replicas > 1
@@ -71,7 +73,7 @@ class FlatEngine(Engine):
         self.rows = RowReducer(sparse, self.sums[sparse.parameter], mesh) if sparse else None
         self.gatherer = Gatherer(self.buckets, mesh.dp_group) if self.scattered and mesh.dp_group else None
         self.stale = False  # whether the other replicas' parts of the weights are behind
-        self.hooks = _wait_in_forward(self.builtin, self.gatherer) if self.builtin and self.gatherer else []
+        self.hooks = self._hook_into_forward()
 
     def accumulate(
         self, batches: Sequence[Batch], scale: float, seeds: Sequence[int] | None = None
@@ -138,17 +140,13 @@ class FlatEngine(Engine):
 
         It leaves nothing in flight, and nothing that the host would have to do again for a graph's replay.
         """
-        queue, replicas, losses = self.gradients, self.mesh.dp_group, []
-        if first and self.gatherer:
-            self.gatherer.start()
-            if not self.overlap_gather:
-                self.gatherer.finish()
+        queue, losses = self.gradients, []
+        if first:
+            self._start_gathering()
         reducer = None
         for index, batch in enumerate(chain):
             queue.carry = index < len(chain) - 1
-            if last and not queue.carry and replicas is not None:
-                dense = [b for b in self.buckets if not (self.rows and self.rows.shard in b.shards)]
-                reducer = Reducer(dense, replicas, self.scattered)
+            if last and not queue.carry and (reducer := self._new_reducer()):
                 queue.on_complete = reducer.arrived if self.overlap_reduction else None
             if seeds:
                 seed_dropout(self.mesh.device, seeds[index])
@@ -158,6 +156,19 @@ class FlatEngine(Engine):
         if reducer:
             reducer.finish()
         return torch.stack(losses).sum()
+
+    def _start_gathering(self) -> None:
+        if self.gatherer:
+            self.gatherer.start()
+            if not self.overlap_gather:
+                self.gatherer.finish()
+
+    def _hook_into_forward(self) -> list[RemovableHandle]:
+        return _wait_in_forward(self.builtin, self.gatherer) if self.builtin and self.gatherer else []
+
+    def _new_reducer(self) -> Reducer | None:
+        dense = [b for b in self.buckets if not (self.rows and self.rows.shard in b.shards)]
+        return None if self.mesh.dp_group is None else Reducer(dense, self.mesh.dp_group, self.scattered)
 
     def _add_gradient(self, batch: Batch | Inputs) -> Tensor:
         if isinstance(batch, Inputs):
@@ -195,7 +206,7 @@ class FlatEngine(Engine):
             return None
         embedding = self.builtin.embedding
         trained = embedding.sparse and embedding.weight.requires_grad
-        return next(s for s in self.shards if s.parameter is embedding.weight) if trained else None
+        return next((s for s in self.shards if s.parameter is embedding.weight and trained), None)
 
 
 def _wait_in_forward(model: LanguageModel, gatherer: Gatherer) -> list[RemovableHandle]:

@@ -1,0 +1,102 @@
+"""The arithmetic of a pipeline's actions: some parts of the model, forward, on one unit.
+
+Between stages lies the residual stream: under tensor parallelism, this rank's shard of each slice's tokens.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stretto.comm import Partial
+from stretto.comm.links import Link
+from stretto.models.language_model import LanguageModel
+from stretto.models.pipeline.parts import Part, parts_of
+from stretto.models.pipeline.units import Unit
+from stretto.nn.passes import Pass
+from stretto.nn.sublayers import rate
+from stretto.overlap.gradients import WeightGradients
+from stretto.overlap.history import History
+from stretto.overlap.scope import Loan, lent
+from stretto.runtime.private import compiler_settings
+from stretto.runtime.seeds import seed_dropout, seed_of
+
+
+class StageResult(NamedTuple):
+    stream: Tensor
+    losses: list[Tensor]  # the sublayers' auxiliary ones
+
+
+class StageRunner:
+    """It serves the model in its present mode. `gradients` is the queue, for the built-in model alone."""
+
+    def __init__(self, model: LanguageModel, gradients: WeightGradients | None) -> None:
+        model.decoder.inspect()
+        self.model, self.decoder, self.gradients = model, model.decoder, gradients
+        self.parts = parts_of(model)
+
+    def forward(self, places: range, unit: Unit, stream: Tensor | None, history: History) -> StageResult:
+        """The parts at `places`, except the head. The first stage has no `stream` to go on from."""
+        places = range(places.start, min(places.stop, len(self.parts) - 1))
+        if stream is not None and not places:
+            return StageResult(stream.view_as(stream), [])
+        x = self._embed(unit) if stream is None else stream
+        dtype = (x.term if isinstance(x, Partial) else x).dtype
+        this = self._pass([self.parts[place] for place in places], unit, dtype, history)
+
+        def seed(place: int) -> None:
+            """Each part draws from its own seed, so the masks depend neither on the cuts nor on the order."""
+            if this.drops or this.foreign:
+                seed_dropout(unit.ids.device, seed_of(unit.seed, place, self.decoder.group.rank))
+
+        with (
+            compiler_settings() if self.decoder.backend else nullcontext(),
+            this.forward("partial" if stream is None else "sharded", "sharded") as schedule,
+        ):
+            seed(0)
+            handles = schedule.enter(x, rate(self.decoder.dropout) if stream is None else 0.0)
+            for place in places:
+                if self.parts[place].step:
+                    seed(place)
+                    handles = schedule.advance(handles)
+            first, *others = schedule.leave(handles)
+        result = StageResult(torch.cat([first, *others]) if others else first, [])
+        this.hand_over_losses(result.losses)
+        return result
+
+    def loss(self, unit: Unit, stream: Tensor) -> Tensor:
+        """The unit's summed loss, from what the last stage has left."""
+        norm = self.decoder.norm
+        this = self._pass([Part("norm", (norm,))] if norm else [], unit, stream.dtype, History())
+        with this.forward("sharded", "replicated", norm) as schedule:
+            late = norm if norm and not schedule.applies_final_norm else None
+            states = schedule.leave(schedule.enter(stream, 0.0))
+            losses = [
+                self.model.slice_loss(late(x) if late else x, targets, self.gradients)
+                for x, targets in zip(states, unit.targets, strict=True)
+            ]
+        return torch.stack(losses).sum()
+
+    def _embed(self, unit: Unit) -> Partial:
+        # Each unit has a backward pass of its own, in which a dense gradient would cost the whole table.
+        with lent([Loan(self.model.embedding, "sparse", True)] if self.gradients else []):
+            return self.model.embed(unit.ids, unit.slices)
+
+    def _pass(self, parts: Sequence[Part], unit: Unit, dtype: torch.dtype, history: History) -> Pass:
+        decoder, steps = self.decoder, [part.step for part in parts if part.step]
+        # The embedding's own layers have run before the pass.
+        modules = [
+            m for part in parts for m in part.modules if m not in (self.model.embedding, self.model.positions)
+        ]
+        return Pass(
+            modules,
+            steps,
+            unit.slices,
+            Link(decoder.group, decoder.wire, background=len(unit.slices) > 1),
+            decoder.runner(unit.slices if steps else [], dtype, decoder.backend),
+            decoder.guards,
+            self.gradients,
+            history,
+        )

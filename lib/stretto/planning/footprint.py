@@ -1,0 +1,93 @@
+"""The memory that one rank needs for its parameters, and for each piece of a pass."""
+
+import math
+from typing import TYPE_CHECKING
+
+from stretto.models.config import GPTConfig
+from stretto.nn.linear import deal_heads
+from stretto.ops.cross_entropy import CUDA_ALIGNMENT, chunk_rows
+from stretto.planning.facts import ModelFacts
+
+if TYPE_CHECKING:  # making a plan needs these figures
+    from stretto.planning.plan import Plan
+
+USABLE = 0.9  # of a device's memory; the rest goes to the driver, NCCL and fragmentation
+
+
+def state(plan: "Plan", trained: float, frozen: float) -> dict[str, float]:
+    """Bytes for so many local parameters, by what they hold."""
+    size = plan.dtype.itemsize
+
+    def share(stage: int) -> float:
+        """The part that one replica holds of the state that ZeRO divides from `stage` on."""
+        return 1 / plan.replicas if plan.zero >= stage else 1
+
+    # In Stretto's engine fp32 weights are their own masters. DeepSpeed always keeps a copy.
+    masters = 0 if size == 4 and not plan.deepspeed else 4
+    # Over Gloo, a reduce-scatter receives the other replicas' terms before it adds them.
+    inboxes = 1 - share(1) if plan.hardware.device == "cpu" and not plan.deepspeed else 0
+    return {
+        "weights": size * (trained + frozen) * share(3),
+        "gradients": 4 * trained * (share(2) + inboxes),
+        "optimizer": 0 if plan.offload else (8 + masters) * trained * share(1),
+    }
+
+
+def head_size(shape: GPTConfig, plan: "Plan") -> float:
+    return shape.vocab_size / plan.tp * shape.hidden_size
+
+
+def head_values(model: ModelFacts, plan: "Plan", tokens: int, slices: int) -> tuple[float, float]:
+    """Values that the head holds from forward to backward, and the most that it adds for a moment."""
+    shape, cuda = model.blueprint.architecture, plan.hardware.device == "cuda"
+    weight, wide = head_size(shape, plan), 4 / plan.dtype.itemsize  # an fp32 value counts as this many
+    in_slice = math.ceil(tokens / slices)
+    if not plan.fused_head:  # autograd keeps two copies of all logits in fp32, and works on one of a slice's
+        row = wide * shape.vocab_size / plan.tp
+        return 2 * tokens * row, in_slice * row + (0 if model.parameters.frozen else weight)
+    rows = chunk_rows(cuda, shape.vocab_size if plan.tp == 1 else None)
+    logits = min(in_slice, rows) * shape.vocab_size / plan.tp
+    # In a group, the next chunk's logits are made while this one's statistics travel.
+    passing = logits * (2 if plan.tp > 1 and in_slice > rows else 1)
+    if cuda and not plan.triton:  # the plain softmax works on copies in fp32
+        passing += logits * (wide if wide == 1 else 2 * wide)
+    if cuda and shape.vocab_size % CUDA_ALIGNMENT:  # a padded copy of the weight
+        passing += weight
+    if model.parameters.frozen:
+        return 0, passing
+    if cuda and wide > 1 and not plan.matmul_accumulation:  # the product, before it is added
+        passing += weight
+    if plan.deferred_gradients:  # the gradient goes straight to the sums
+        return 0, passing
+    # Each slice keeps a gradient of its own in fp32. On a GPU, backward scales it into a copy.
+    return slices * wide * weight, max(passing, weight if cuda else 0)
+
+
+def local_widths(shape: GPTConfig, tp: int) -> tuple[int, int]:
+    """Of the queries and of the keys on the first rank."""
+    assert shape.kv_heads and shape.head_size
+    queries, keys = deal_heads(shape.heads, shape.kv_heads, tp)[0]
+    return len(queries) * shape.head_size, len(keys) * shape.head_size
+
+
+def block_values(shape: GPTConfig, plan: "Plan", recompute: str) -> float:
+    """The values that one block keeps for each token."""
+    steps = [(True, False), (False, True)] if shape.block == "sequential" else [(True, True)]
+    return sum(step_values(shape, plan, recompute, attends, feeds) for attends, feeds in steps)
+
+
+def step_values(shape: GPTConfig, plan: "Plan", recompute: str, attends: bool, feeds: bool) -> float:
+    """The same for one step, which has attention, a feed-forward network or both."""
+    assert shape.ffn_size
+    q, kv = local_widths(shape, plan.tp) if attends else (0, 0)
+    hidden, inner = shape.hidden_size, feeds * shape.ffn_size / plan.tp
+    inputs = hidden * (1 if plan.tp == 1 else 1 + 1 / plan.tp)  # and the stream's shard
+    matmul_results = 2 * q + 2 * kv + (1 + shape.gated) * inner
+    if recompute == "full":
+        return inputs
+    if recompute == "cheap":
+        return inputs + matmul_results + (0 if plan.compilation else (attends + feeds) * hidden)
+    normed = hidden if plan.tp == 1 else 0
+    unnormed = shape.qk_norm * (q + kv)
+    unfused = 0 if plan.compilation else shape.gated * inner  # the gate's activation, as a tensor of its own
+    return inputs + normed + matmul_results + inner + unnormed + unfused

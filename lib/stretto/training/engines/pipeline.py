@@ -1,0 +1,65 @@
+"""Stretto's engine on one rank of a pipeline."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from stretto.comm.mesh import Mesh
+from stretto.data import Batch
+from stretto.models.inputs import Inputs
+from stretto.models.pipeline import Pipeline
+from stretto.nn import Fill
+from stretto.planning.pipeline import PipelinePlan
+from stretto.training.engines.flat import FlatEngine
+
+
+class PipelineEngine(FlatEngine):
+    """All micro-batches of a step run as one schedule, and the update follows when that has ended."""
+
+    def __init__(
+        self, plan: PipelinePlan, model: nn.Module, fill: Fill, mesh: Mesh, *arguments: Any, **options: Any
+    ) -> None:
+        self.pipeline, self.actions = Pipeline(model, plan.stages, mesh.pp_group), plan.timeline.actions
+        decoder = self.pipeline.model.decoder
+        decoder.slices, decoder.horizon = plan.slices, plan.horizon  # to cut rows as the schedule assumes
+        super().__init__(model, fill, mesh, *arguments, **options, held=self.pipeline.held)
+
+    def accumulate(
+        self, batches: Sequence[Batch], scale: float, seeds: Sequence[int] | None = None
+    ) -> Tensor:
+        self.gradients.scale.fill_(scale)
+        self._start_gathering()
+        reducer = self._new_reducer()
+
+        def on_complete(parameter: Tensor) -> None:
+            if reducer and self.overlap_reduction:
+                reducer.arrived(parameter)
+
+        loss = self.pipeline.add_gradients(
+            self._prepared(batches), self.actions, self.gradients, seeds, self._wait_for, on_complete
+        )
+        if reducer:
+            reducer.finish()
+        self.stale = False
+        if self.rows:
+            self.rows.reduce(batch.ids for batch in batches)
+        return loss
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        with self.whole():
+            return self.pipeline.loss(self._prepared([batch]))
+
+    def _prepared(self, batches: Sequence[Batch]) -> list[Inputs]:
+        return [self.pipeline.model.prepare(batch.ids, batch.labels, batch.offsets) for batch in batches]
+
+    def _wait_for(self, parameters: Sequence[Tensor]) -> None:
+        """A user's code may read any of the rank's weights."""
+        if self.gatherer and self.builtin:
+            self.gatherer.wait_for(self.gatherer.needed_for(parameters))
+        elif self.gatherer:
+            self.gatherer.finish()
+
+    def _hook_into_forward(self) -> list[RemovableHandle]:
+        return []  # each stage waits for its weights before its first action
