@@ -43,7 +43,7 @@ class Plan:
     micro_batch: int  # rows in one pass
     micro_batches: int  # passes in one step, on each replica
     slices: int
-    needs_probe: bool  # whether `slices` only stands in for a count that a real run measures
+    needs_probe: bool  # whether `slices` only stands in for what a real run chooses by measuring
     wire: str
     precision: str
     recompute: str
@@ -138,7 +138,8 @@ def make_plan(
         micro_batch=micro_batch,
         micro_batches=micro_batches,
         slices=slices,
-        needs_probe=measurable and measured_slices is None,
+        needs_probe=(measurable and measured_slices is None)
+        or (staged and parallel.slices == "auto" and not rates),
         wire=parallel.wire,
         precision=precision,
         recompute=train.recompute,

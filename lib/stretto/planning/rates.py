@@ -39,6 +39,13 @@ class Rates:
         rate = np.interp(np.log(tokens), np.log(self.tokens), self.matmul)
         return float(rate) * min(tokens / self.tokens[0], 1)
 
+    def describe(self, with_link: bool) -> str:
+        unit, size = ("TFLOP/s", 1e12) if max(self.matmul) > 1e12 else ("GFLOP/s", 1e9)
+        return (
+            f"matmuls {2 * max(self.matmul) / size:.3g} {unit} from about {self.efficient_tokens:,} tokens; "
+            f"attention {2 * self.attention / size:.3g}"
+        ) + (f"; link {self.link / 1e9:.3g} GB/s" if with_link else "")
+
     @property
     def efficient_tokens(self) -> int:
         """The fewest on which matmuls come near their best rate."""

@@ -1,9 +1,13 @@
-"""A trace of a few steps, for Perfetto or chrome://tracing."""
+"""What `profile=true` writes: a trace of a few steps for Perfetto, and a pipeline's schedule."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from torch import profiler
+
+from stretto.overlap.pipeline.drawing import drawing
+from stretto.planning.pipeline import PipelinePlan
+from stretto.runtime.files import write_text
 
 SKIPPED, TRACED = 3, 3  # steps; the first ones compile and allocate
 
@@ -22,3 +26,9 @@ def traced(steps: Iterator[int], count: int, path: Path) -> Iterator[int]:
         for step in steps:
             profile.step()
             yield step
+
+
+def draw_schedule(plan: PipelinePlan, path: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    caption = f"One step as planned: {plan.timeline.seconds:.3g} s, with {plan.timeline.bubble:.0%} idle"
+    write_text(path, drawing(plan.timeline.actions, plan.stages, caption))

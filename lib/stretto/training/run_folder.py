@@ -15,8 +15,10 @@ from stretto.comm.mesh import Mesh, on_first_rank
 from stretto.config import SETTINGS, TrainConfig
 from stretto.data import Rows, Tokenizer, split_into_micro_batches
 from stretto.errors import StrettoError
+from stretto.overlap.pipeline.drawing import OPENING
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.plan import Plan
+from stretto.planning.rates import Rates
 from stretto.runtime.files import write_text
 from stretto.training.checkpoint import folders
 from stretto.training.checkpoint.folders import CHECKPOINTS
@@ -28,6 +30,7 @@ BASE = "base"  # the pretrained model's config files, which an export starts fro
 PLAN = "plan.json"
 CURVES = "tensorboard"
 PROFILE = "profile"
+SCHEDULE = f"{PROFILE}/schedule.svg"
 LOCK = "lock"
 DRAFTS = ("run.partial", "plan.partial")
 names_of_a_run = (
@@ -88,6 +91,7 @@ def _strangers(folder: Path) -> Iterator[Path]:
     for drafts in ("step-*.partial", "frozen-*.partial"):
         yield from (path for path in folder.glob(f"{CHECKPOINTS}/{drafts}") if not folders.is_own(path))
     yield from (path for path in folder.glob(f"{PROFILE}/rank*.json") if not _is_trace(path))
+    yield from (path for path in folder.glob(SCHEDULE) if not path.read_bytes().startswith(OPENING.encode()))
     yield from (folder / name for name in (CHECKPOINTS, PROFILE, ABANDONED) if (folder / name).is_file())
     if _has_settings(folder):
         return
@@ -191,6 +195,11 @@ def _conditions(config: TrainConfig, plan: Plan) -> dict[str, Any]:
     }
 
 
+def _pipeline_conditions(config: TrainConfig, plan: Plan) -> dict[str, Any]:
+    """What a pipeline's rates depend on. Its micro-batch is a result of them."""
+    return _conditions(config, plan) | {"pp": plan.pp, "micro_batch": config.train.micro_batch}
+
+
 def stored_slices(config: TrainConfig, plan: Plan) -> int | None:
     """The slice count that this run has used so far, unless it was planned for other conditions."""
     path = Path(config.run_dir) / PLAN
@@ -198,6 +207,8 @@ def stored_slices(config: TrainConfig, plan: Plan) -> int | None:
         return None
     stored = json.loads(path.read_bytes())
     before = stored["layout"]
+    if "rates" in stored:
+        return None
     # Some runs stored the limit on a micro-batch's rows, and not the size that it led to.
     before["micro_batch"], _ = split_into_micro_batches(
         config.train.global_batch, before["micro_batch"], before["replicas"]
@@ -206,9 +217,22 @@ def stored_slices(config: TrainConfig, plan: Plan) -> int | None:
     return stored["slices"] if unchanged else None
 
 
+def stored_rates(config: TrainConfig, plan: Plan) -> Rates | None:
+    """Those for which this run's pipeline was planned, unless that was for other conditions."""
+    path = Path(config.run_dir) / PLAN
+    stored = json.loads(path.read_bytes()) if path.exists() else {}
+    if stored.get("layout") != _pipeline_conditions(config, plan):
+        return None
+    rates = stored["rates"]
+    return Rates(**rates | {"tokens": tuple(rates["tokens"]), "matmul": tuple(rates["matmul"])})
+
+
 def store_plan(config: TrainConfig, plan: Plan) -> None:
     _write(Path(config.run_dir, SETTINGS), asdict(config))
-    _write(Path(config.run_dir, PLAN), {"slices": plan.slices, "layout": _conditions(config, plan)})
+    stored = {"slices": plan.slices, "layout": _conditions(config, plan)}
+    if plan.pipeline:
+        stored |= {"layout": _pipeline_conditions(config, plan), "rates": asdict(plan.pipeline.rates)}
+    _write(Path(config.run_dir, PLAN), stored)
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.kernels import kernels_of
 from stretto.planning.length import Length
+from stretto.planning.measuring import measure_rates
 from stretto.planning.plan import Plan, engine_options, make_plan, model_options
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
@@ -31,7 +32,7 @@ from stretto.training.health import Diverged
 from stretto.training.inputs import Inputs
 from stretto.training.loop import Loop
 from stretto.training.metrics import recording
-from stretto.training.profiling import traced
+from stretto.training.profiling import draw_schedule, traced
 from stretto.training.samples import complete
 
 Proof = Callable[[TrainConfig, ModelFacts, Hardware, Mesh], None]
@@ -140,7 +141,9 @@ class Trainer:
         The count changes rounding and dropout, so a resume keeps it where it can.
         """
         config, mesh, link = self.config, self.mesh, None
-        if self.plan.needs_probe:
+        if self.plan.needs_probe and self.plan.pipeline:
+            link = self._settle_pipeline(resumed)
+        elif self.plan.needs_probe:
             slices = None
             if resumed:
                 slices = on_first_rank(mesh, lambda: run_folder.stored_slices(config, self.plan))
@@ -151,12 +154,21 @@ class Trainer:
         on_first_rank(mesh, lambda: run_folder.store_plan(config, self.plan))
         return link
 
+    def _settle_pipeline(self, resumed: bool) -> str:
+        config, mesh, plan, seq_len = self.config, self.mesh, self.plan, self.rows.seq_len
+        rates = on_first_rank(mesh, lambda: run_folder.stored_rates(config, plan)) if resumed else None
+        if rates is None:
+            most_tokens = config.train.micro_batch * seq_len
+            rates = measure_rates(self.blueprint.architecture, plan, most_tokens, seq_len, mesh)
+        self.plan = make_plan(config, self.facts, plan.hardware, rates=rates)
+        return rates.describe(with_link=plan.pp > 1)
+
     def summarise(self, link: str | None, length: Length) -> None:
         details = {"data": self.rows.summary(), "validation": self.valid.summary() if self.valid else "none"}
         if self.valid and (shared := self.rows.sources & self.valid.sources):
             details["validation"] += f"\nnot held out: {len(shared)} of its files are also in data.train"
         if link:
-            details["link"] = link
+            details["measured" if self.plan.pipeline else "link"] = link
         announce(summary(self.config, self.facts, self.plan, details, length))
 
     def build(self) -> Engine:
@@ -181,6 +193,8 @@ class Trainer:
             steps = Loop(course, self.plan, engine, self.valid, flops, log, stop_requested).run(loader)
             if config.profile and done < course.length.steps:
                 path = Path(config.run_dir, run_folder.PROFILE, f"rank{mesh.rank}.json")
+                if self.plan.pipeline and mesh.rank == 0:
+                    draw_schedule(self.plan.pipeline, Path(config.run_dir, run_folder.SCHEDULE))
                 steps = traced(steps, course.length.steps - done, path)
             try:
                 for step in steps:

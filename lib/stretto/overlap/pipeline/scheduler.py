@@ -29,6 +29,11 @@ class Timeline:
     def seconds(self) -> float:
         return max(action.end for action in self.actions)
 
+    @property
+    def bubble(self) -> float:
+        """The share of the ranks' time in which they are idle."""
+        return 1 - sum(action.end - action.start for action in self.actions) / len(self.peaks) / self.seconds
+
 
 class _Option(NamedTuple):
     urgency: tuple[float, ...]
