@@ -3,7 +3,7 @@
 Between stages lies the residual stream: under tensor parallelism, this rank's shard of each slice's tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -68,16 +68,19 @@ class StageRunner:
 
     def loss(self, unit: Unit, stream: Tensor) -> Tensor:
         """The unit's summed loss, from what the last stage has left."""
+        losses = self.finish(
+            unit, stream, lambda i, x: self.model.slice_loss(x, unit.targets[i], self.gradients)
+        )
+        return torch.stack(losses).sum()
+
+    def finish(self, unit: Unit, stream: Tensor, head: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
+        """`head(i, x)` for each slice, whose `x [tokens, hidden]` is normed and replicated."""
         norm = self.decoder.norm
         this = self._pass([Part("norm", (norm,))] if norm else [], unit, stream.dtype, History())
         with this.forward("sharded", "replicated", norm) as schedule:
             late = norm if norm and not schedule.applies_final_norm else None
             states = schedule.leave(schedule.enter(stream, 0.0))
-            losses = [
-                self.model.slice_loss(late(x) if late else x, targets, self.gradients)
-                for x, targets in zip(states, unit.targets, strict=True)
-            ]
-        return torch.stack(losses).sum()
+            return [head(i, late(x) if late else x) for i, x in enumerate(states)]
 
     def _embed(self, unit: Unit) -> Partial:
         # Each unit has a backward pass of its own, in which a dense gradient would cost the whole table.
@@ -90,12 +93,13 @@ class StageRunner:
         modules = [
             m for part in parts for m in part.modules if m not in (self.model.embedding, self.model.positions)
         ]
+        runner = decoder.runner(unit.slices if steps else [], dtype, decoder.backend)
         return Pass(
             modules,
             steps,
             unit.slices,
             Link(decoder.group, decoder.wire, background=len(unit.slices) > 1),
-            decoder.runner(unit.slices if steps else [], dtype, decoder.backend),
+            unit.slices[0].run or runner,  # decoding brings its own
             decoder.guards,
             self.gradients,
             history,

@@ -88,11 +88,15 @@ def chains_of(continues: Sequence[bool]) -> list[range]:
 
 
 def forward_only(units: int, stages: int) -> list[Action]:
-    """The actions of a pass without gradients: a wavefront, in which each stage is a unit behind the last."""
+    """The actions of a pass without gradients: a wavefront, in which each stage is a unit behind the last.
+
+    Earlier stages come first in a front. So a rank posts the receive for its next unit before it works on the
+    present one, which hides the transfer, and a stage never has more than those two inputs.
+    """
     actions = []
     for front in range(units + stages - 1):
-        for unit in range(max(0, front - stages + 1), min(front + 1, units)):
-            actions.append(Action(Kind.FORWARD, unit, front - unit))
+        for stage in range(max(0, front - units + 1), min(front + 1, stages)):
+            actions.append(Action(Kind.FORWARD, front - stage, stage))
         if front >= stages - 1:
             actions.append(Action(Kind.LOSS, front - stages + 1, stages - 1))
     return actions
