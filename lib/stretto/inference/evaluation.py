@@ -44,7 +44,7 @@ def _evaluate(config: EvaluateConfig, mesh: Mesh) -> float:
     graphs = config.train.graphs and config.train.fused_attention
     scorer = scoring(model, mesh, graphs) if is_builtin(model) else nullcontext(of_own_class)
     with scorer as score:
-        loss = mean_loss(score, rows, config.train.micro_batch, mesh)
+        loss = mean_loss(lambda batches: score(*batches), rows, config.train.micro_batch, mesh)
     perplexity = torch.tensor(loss, dtype=torch.float64).exp()  # math.exp would raise where this gives inf
     if isinstance(trained.weights, Saved):
         announce(f"{config.run_dir} at step {trained.weights.step}")

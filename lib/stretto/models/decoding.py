@@ -1,7 +1,8 @@
 """Generation: the prompts go through the overlapped decoder once, then tokens come from a cache."""
 
+import bisect
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ from stretto.runtime.options import Bounds
 LONG = 512  # tokens in each slice from which a compiled model reads prompts with compiled steps
 # Not cuDNN, which builds a plan for each new length, and every token makes the keys longer.
 _ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+Choose = Callable[[Tensor], Tensor]  # from logits `[prompts, vocab]` to tokens `[prompts]`
 
 _NOT_CACHED = (
     "Generation caches one call of context.attend for each step of a block, and no other mixing of tokens: "
@@ -44,6 +47,12 @@ class Cache:
             held = self.layers[layer] = F.pad(held, (0, 0, 0, room - held.shape[3]))
         held[0, rows, :, positions], held[1, rows, :, positions] = k, v
         return held[:, :, :, : self.longest]
+
+    def past(self, layer: int, row: int, tokens: int) -> Past:
+        """The keys and values of a prompt's first tokens, each `[tokens, kv heads, size]`, if it has any."""
+        if not tokens or layer not in self.layers:
+            return ()
+        return tuple(x[row, :, :tokens].transpose(0, 1).contiguous() for x in self.layers[layer])
 
 
 class _Cacheable(Context):
@@ -75,11 +84,12 @@ class _PromptSlice(Slice):
 
 
 @dataclass(eq=False, kw_only=True)
-class _CachedSlice(Slice):
+class CachedSlice(Slice):
     cache: Cache
     rows: Tensor  # the prompt of each token
-    # While prompts are read: the same tokens without the cache, how many steps need them all, and where
-    # among them a prompt ends.
+    # While prompts are read: the prompt of the first token, the same tokens without the cache, how many
+    # steps need them all, and where among them a prompt ends.
+    first_row: int = 0
     prompt: _PromptSlice | None = None
     whole_steps: int = 0
     ends: Tensor | None = None
@@ -91,24 +101,29 @@ class _CachedSlice(Slice):
     def store(self, k: Tensor, v: Tensor) -> Tensor:
         return self.cache.store(self.layer, self.rows, self.positions, k, v)
 
+    def at_ends(self, x: Tensor) -> Tensor:
+        """Of `x [tokens, hidden]`, the tokens that are the last of a prompt."""
+        return x if self.ends is None else x[self.ends]
 
-def _run(step: Step, x: Tensor, h: Tensor | None, slice: _CachedSlice, past: Past, loans: Any) -> StepResult:
+
+def _run(step: Step, x: Tensor, h: Tensor | None, slice: CachedSlice, past: Past, loans: Any) -> StepResult:
     slice.layer += 1
     if slice.prompt is None or slice.layer >= slice.whole_steps:
         return Runner()(step, x, h, slice, past)
-    # The cache is filled afterwards, so that all layers share one compiled step.
+    # The cache is read before and filled afterwards, so that all layers share one compiled step.
+    past = slice.cache.past(slice.layer, slice.first_row, slice.earlier)
     result = slice.prompt.run(step, x, h, slice.prompt, past)
     if result.present:
         slice.store(*result.present)
-    return result
+    return result._replace(present=())  # or a pipeline would hold them twice
 
 
 class _CachedContext(_Cacheable):
     """For steps whose result matters for one token of each prompt."""
 
-    slice: _CachedSlice
+    slice: CachedSlice
 
-    def __init__(self, slice: _CachedSlice, past: Past) -> None:
+    def __init__(self, slice: CachedSlice, past: Past) -> None:
         super().__init__(slice, past)
         self.wanted = slice.ends
 
@@ -142,11 +157,12 @@ def generate(
     stop_ids: Collection[int] = (),
     vocab_limit: int | None = None,
     seed: int = 0,
+    decoder: "Callable[[Any, list[int], int], Decoder] | None" = None,
 ) -> Iterator[list[int | None]]:
     """Yields one token for each prompt at each step: a stop token last, then None.
 
     Temperature 0 is greedy. Ids from `vocab_limit` up, which a tokenizer may lack, are never chosen.
-    Every rank calls it alike and gets the same tokens.
+    Every rank calls it alike and gets the same tokens. A pipeline brings its own kind of `decoder`.
     """
     if not prompts or not all(len(prompt) for prompt in prompts):
         raise StrettoError("Every prompt needs at least one token.")
@@ -160,12 +176,16 @@ def generate(
     lengths = [len(prompt) for prompt in prompts]
     most = max(lengths) + max(max_new_tokens - 1, 0)
     model.check_length(most)
+    random = torch.Generator().manual_seed(seed)
+
+    def choose(logits: Tensor) -> Tensor:
+        return _sample(logits[:, :vocab_limit], temperature, top_p, random)
 
     def tokens() -> Iterator[list[int | None]]:
-        decoder, random = _Decoder(model, lengths, most), torch.Generator().manual_seed(seed)
+        feed = (decoder or Decoder)(model, lengths, most).feed
         fed, stopped = ids, [False] * len(prompts)
         for _ in range(max_new_tokens):
-            fed = _sample(decoder.feed(fed)[:, :vocab_limit], temperature, top_p, random)
+            fed = feed(fed, choose)
             step = [None if over else token for token, over in zip(fed.tolist(), stopped, strict=True)]
             yield step
             stopped = [token is None or token in stop_ids for token in step]
@@ -175,8 +195,8 @@ def generate(
     return tokens()
 
 
-class _Decoder:
-    """Feeds the prompts, then one token for each."""
+class Decoder:
+    """Feeds the prompts, then one token for each. `most` is the length that the longest may reach."""
 
     @torch.no_grad()
     def __init__(self, model: Any, lengths: list[int], most: int) -> None:
@@ -186,7 +206,8 @@ class _Decoder:
         self.rows = torch.arange(len(lengths), device=self.device)
         self.positions = torch.tensor(lengths, device=self.device)
         offsets = [0, *itertools.accumulate(lengths)]
-        slices = model.decoder.cut(Packing(offsets, offsets), self.device)
+        cuts = self._cuts(offsets)
+        slices = Packing(offsets, offsets).cut(cuts, self.device)
         sizes, owners = [len(slice) for slice in slices], self.rows.repeat_interleave(self.positions)
         last = owners != F.pad(owners[1:], (0, 1), value=-1)
         blocks = model.decoder.blocks
@@ -194,41 +215,51 @@ class _Decoder:
         # The last block serves only the prompts' ends, unless its feed-forward mixes tokens.
         whole = sum(steps if blocks[-1].traits[1].takes_context else steps[:-1])
         backend = model.decoder.backend if min(sizes) >= LONG else None
-        read = model.decoder.runner(slices, model.embedding.weight.dtype, backend)
+        read = model.decoder.runner(slices, self._dtype(), backend)
         self.slices = [
-            _CachedSlice(
+            CachedSlice(
                 **vars(slice) | {"run": _run},
                 cache=self.cache,
                 rows=rows,
+                first_row=bisect.bisect_right(offsets, start) - 1,
                 prompt=_PromptSlice(**vars(slice) | {"leaves_past": True, "varies": True, "run": read}),
                 whole_steps=whole,
                 ends=ends.nonzero()[:, 0],
             )
-            for slice, rows, ends in zip(slices, owners.split(sizes), last.split(sizes), strict=True)
+            for slice, start, rows, ends in zip(
+                slices, cuts[:-1], owners.split(sizes), last.split(sizes), strict=True
+            )
         ]
 
     @torch.no_grad()
-    def feed(self, ids: Tensor) -> Tensor:
-        """The logits for each prompt's next token, `[prompts, vocab]`."""
-        model, slices = self.model, self.slices
-
-        def last(i: int, x: Tensor) -> Tensor:
-            return x if slices[i].ends is None else x[slices[i].ends]
-
+    def feed(self, ids: Tensor, choose: Choose) -> Tensor:
+        """Each prompt's next token, `[prompts]`."""
         for dropout in self.dropouts:
             dropout.eval()
         try:
-            x = model.embed(ids.to(self.device), slices)
             with sdpa_kernel(_ANY_LENGTH):
-                states = model.decoder(x, slices=slices, head=last)
+                tokens = self._next_tokens(ids.to(self.device), choose)
         finally:
             for dropout in self.dropouts:
                 dropout.train()
-        unused = slices[0].offsets, slices[0].bounds
-        self.slices = [_CachedSlice(self.positions, *unused, 0, run=_run, cache=self.cache, rows=self.rows)]
+        unused = self.slices[0].offsets, self.slices[0].bounds
+        self.slices = [CachedSlice(self.positions, *unused, 0, run=_run, cache=self.cache, rows=self.rows)]
         self.positions = self.positions + 1
         self.cache.longest += 1
-        return model.head(torch.cat(states))
+        return tokens
+
+    def _cuts(self, offsets: Sequence[int]) -> list[int]:
+        return self.model.decoder.cuts(offsets)
+
+    def _dtype(self) -> torch.dtype:
+        return self.model.embedding.weight.dtype
+
+    def _next_tokens(self, ids: Tensor, choose: Choose) -> Tensor:
+        model, slices = self.model, self.slices
+        states = model.decoder(
+            model.embed(ids, slices), slices=slices, head=lambda i, x: slices[i].at_ends(x)
+        )
+        return choose(model.head(torch.cat(states)))
 
 
 def _sample(logits: Tensor, temperature: float, top_p: float, random: torch.Generator) -> Tensor:

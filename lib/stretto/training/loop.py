@@ -121,9 +121,10 @@ class Loop:
     def _validate_and_log(self, metrics: StepMetrics) -> Notes:
         """A signal cuts the validation short, and leaves it to the job that resumes."""
         assert self.valid is not None
+        score, at_once = self.engine.evaluate_all, self.engine.evaluated_at_once
         try:
             loss = mean_loss(
-                self.engine.evaluate, self.valid, self.plan.micro_batch, self.mesh, self.stop_requested
+                score, self.valid, self.plan.micro_batch, self.mesh, self.stop_requested, at_once
             )
         except Interrupted:
             self.stopping = True

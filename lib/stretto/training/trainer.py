@@ -208,8 +208,8 @@ class Trainer:
         prompt, shape = self.config.log.sample_prompt, self.blueprint.architecture
         ids = self.tokenizer.encode_prompt(prompt, self.tokenizer.has_chat_template)
         length = min(self.config.log.sample_tokens, shape.max_positions - len(ids))
-        if length > 0 and hasattr(engine.model, "generate"):
+        if length > 0 and engine.generator is not None:
             announce("Sample:")
             with engine.whole():
                 options = {"max_new_tokens": length, "temperature": 0.7, "seed": self.config.train.seed}
-                complete(engine.model, self.tokenizer, [prompt], None, self.mesh.rank == 0, **options)
+                complete(engine.generator, self.tokenizer, [prompt], None, self.mesh.rank == 0, **options)

@@ -1,6 +1,7 @@
 """The loss over every target of a data set, once."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from threading import Event
 from typing import Any
@@ -20,18 +21,23 @@ class Interrupted(Exception):
 
 @torch.no_grad()
 def mean_loss(
-    summed_loss: Callable[[Batch], Tensor],
+    summed_loss: Callable[[Sequence[Batch]], Tensor],
     rows: Rows,
     micro_batch: int,
     mesh: Mesh,
     stop: Event | None = None,
+    at_once: int = 1,
 ) -> float:
-    """Raises `Interrupted` within one micro-batch of `stop` being set on any rank."""
+    """`summed_loss` is given up to `at_once` micro-batches, as many on every replica.
+
+    Raises `Interrupted` within one of its calls of `stop` being set on any rank.
+    """
     total = torch.zeros((), dtype=torch.float64, device=mesh.device)
-    for batch in validation_batches(rows, micro_batch, mesh.replica, mesh.replicas):
+    batches = validation_batches(rows, micro_batch, mesh.replica, mesh.replicas)
+    while group := list(itertools.islice(batches, at_once)):
         if stop and host_sum(mesh, stop.is_set())[0]:
             raise Interrupted
-        total += summed_loss(batch)
+        total += summed_loss(group)
     return host_sum(mesh, total.item() / mesh.tp)[0] / rows.targets
 
 

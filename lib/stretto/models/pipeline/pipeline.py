@@ -1,6 +1,9 @@
 """One rank's share of a model that is cut into stages."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +12,16 @@ from torch.distributed import ProcessGroup
 from stretto.errors import StrettoError
 from stretto.models.inputs import Inputs
 from stretto.models.language_model import LanguageModel
+from stretto.models.pipeline.generation import StagedDecoder
 from stretto.models.pipeline.parts import parts_of, require_apart, why_unstageable
 from stretto.models.pipeline.stage import StageRunner
 from stretto.models.pipeline.units import units_in
 from stretto.models.pipeline.walk import ForwardWalk, Route, TrainingWalk, Watcher
 from stretto.nn.builtin import is_builtin
 from stretto.overlap.gradients import WeightGradients
-from stretto.overlap.pipeline import Action, Stage, forward_only
+from stretto.overlap.pipeline import Action, Stage, forward_only, units_of
+
+UNITS_TO_FILL = 16  # for each further rank: with so many, filling and draining take a seventeenth of the time
 
 
 class Pipeline:
@@ -75,6 +81,28 @@ class Pipeline:
         units = units_in(batches, range(len(batches)), self.model.decoder.group.size)
         walk = ForwardWalk(self.route(), StageRunner(self.model, None), units)
         return walk.run(forward_only(len(units), len(self.stages)))
+
+    def batches_to_fill(self, most_units: float = math.inf) -> int:
+        """How many batches to give `loss` at once."""
+        decoder, ranks = self.model.decoder, self.group.size() if self.group else 1
+        units = min(UNITS_TO_FILL * (ranks - 1), most_units)
+        return max(math.ceil(units / len(units_of(decoder.slices, decoder.group.size))), 1)
+
+    @property
+    def can_generate(self) -> bool:
+        """A `generate` method of a user's would expect all layers on its rank."""
+        return getattr(self.model.generate, "__func__", None) is LanguageModel.generate
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], *, slices: int = 1, **options: Any
+    ) -> Iterator[list[int | None]]:
+        """As the model's `generate`. The prompts go through the stages in so many `slices`."""
+        if not self.can_generate:
+            raise StrettoError(
+                f"{type(self.model).__name__} has a generate method of its own, which a pipeline would not "
+                "call. Remove it, or set parallel.pp=1."
+            )
+        return self.model.generate(prompts, decoder=partial(StagedDecoder, self.route(), slices), **options)
 
     def route(self) -> Route:
         """An engine may have cast or moved the parameters since the last call."""

@@ -5,6 +5,7 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,6 +32,7 @@ class Engine(ABC):
     """
 
     partitions: list[Partition]
+    evaluated_at_once = 1  # micro-batches that `evaluate_all` should be given
 
     def __init__(
         self,
@@ -77,6 +79,15 @@ class Engine(ABC):
         """The summed loss, without dropout or gradients."""
         with self._evaluating():
             return self._loss(batch)
+
+    def evaluate_all(self, batches: Sequence[Batch]) -> Tensor:
+        """The same for several micro-batches."""
+        return torch.stack([self.evaluate(batch) for batch in batches]).sum()
+
+    @property
+    def generator(self) -> Any:
+        """What has a `generate` method to call inside `whole`, or None."""
+        return self.model if hasattr(self.model, "generate") else None
 
     @contextlib.contextmanager
     def whole(self) -> Iterator[None]:

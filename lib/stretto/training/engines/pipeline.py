@@ -11,8 +11,11 @@ from stretto.data import Batch
 from stretto.models.inputs import Inputs
 from stretto.models.pipeline import Pipeline
 from stretto.nn import Fill
+from stretto.overlap.pipeline import Kind
 from stretto.planning.pipeline import PipelinePlan
 from stretto.training.engines.flat import FlatEngine
+
+PASSES_IN_A_STEP = 3  # forward and backward take about as long as so many forward passes
 
 
 class PipelineEngine(FlatEngine):
@@ -25,6 +28,9 @@ class PipelineEngine(FlatEngine):
         decoder = self.pipeline.model.decoder
         decoder.slices, decoder.horizon = plan.slices, plan.horizon  # to cut rows as the schedule assumes
         super().__init__(model, fill, mesh, *arguments, **options, held=self.pipeline.held)
+        # A stop signal is noticed between two calls, so none should take longer than a step does.
+        units = sum(action.kind is Kind.LOSS for action in self.actions)
+        self.evaluated_at_once = self.pipeline.batches_to_fill(most_units=PASSES_IN_A_STEP * units)
 
     def accumulate(
         self, batches: Sequence[Batch], scale: float, seeds: Sequence[int] | None = None
@@ -48,8 +54,17 @@ class PipelineEngine(FlatEngine):
         return loss
 
     def evaluate(self, batch: Batch) -> Tensor:
+        return self.evaluate_all([batch])
+
+    def evaluate_all(self, batches: Sequence[Batch]) -> Tensor:
         with self.whole():
-            return self.pipeline.loss(self._prepared([batch]))
+            return self.pipeline.loss(self._prepared(batches))
+
+    @property
+    def generator(self) -> Any:
+        if self.pipeline.can_generate:
+            return self.pipeline
+        return self.model if self.mesh.pp == 1 else None
 
     def _prepared(self, batches: Sequence[Batch]) -> list[Inputs]:
         return [self.pipeline.model.prepare(batch.ids, batch.labels, batch.offsets) for batch in batches]
