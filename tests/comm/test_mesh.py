@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from stretto.comm import Group
-from stretto.comm.mesh import Mesh
+from stretto.comm.mesh import Mesh, host_max, host_sum
 from tests.ranks import DEVICE
 
 
@@ -17,7 +17,7 @@ def members(group):
 def arranged(world, tp):
     with Mesh(tp, DEVICE) as mesh:
         axes = mesh.device_mesh
-        assert axes.mesh_dim_names == ("dp", "tp") and axes.shape == (mesh.replicas, tp)
+        assert axes.mesh_dim_names == ("pp", "dp", "tp") and axes.shape == (1, mesh.replicas, tp)
         assert (axes.get_local_rank("dp"), axes.get_local_rank("tp")) == (mesh.replica, mesh.tp_rank)
         assert (Group(axes).rank, Group(axes).size) == (mesh.tp_rank, tp)
         assert members(mesh.control) == members(mesh.background) == [0, 1, 2, 3]
@@ -32,6 +32,16 @@ def arranged(world, tp):
 )
 def test_neighbours_share_a_model(ranks, tp, groups):
     assert ranks.run(4, arranged, tp)[2] == groups
+
+
+def staged(world):
+    with Mesh(1, DEVICE, pp=2) as mesh:
+        groups = [members(group) for group in (mesh.pp_group, mesh.dp_group, mesh.stage_control)]
+        return groups, host_sum(mesh, mesh.rank), host_max(mesh, mesh.rank, -mesh.rank)
+
+
+def test_a_pipeline_runs_over_the_most_distant_ranks(ranks):
+    assert ranks.run(4, staged)[2] == ([[0, 2], [2, 3], [2, 3]], [6], [3, 0])
 
 
 def test_one_process_has_no_groups():

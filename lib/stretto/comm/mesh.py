@@ -44,6 +44,9 @@ class Mesh:
         everyone = [list(range(self.world))]
         self.control = self._new_group(everyone, timeout, "gloo") if self.world > 1 else None
         self.background = self._new_group(everyone, timeout, "gloo") if self.world > 1 else None
+        # The hosts that have the same stages, for what the other ranks of a pipeline take no part in.
+        by_stage = torch.arange(self.world, device="cpu").view(pp, -1).tolist()
+        self.stage_control = self.control if pp == 1 else self._new_group(by_stage, timeout, "gloo")
 
     def close(self) -> None:
         """Destroy the groups. Every rank must call it, once no CUDA graph holds a collective of theirs."""
@@ -123,10 +126,19 @@ def on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T:
 
 def host_sum(mesh: Mesh, *values: float) -> list[float]:
     """Sum numbers over all ranks without involving a GPU."""
-    sums = torch.tensor(values, dtype=torch.float64)
+    return _on_hosts(mesh, values, dist.ReduceOp.SUM)
+
+
+def host_max(mesh: Mesh, *values: float) -> list[float]:
+    """The largest of each number over all ranks, likewise."""
+    return _on_hosts(mesh, values, dist.ReduceOp.MAX)
+
+
+def _on_hosts(mesh: Mesh, values: tuple[float, ...], op: dist.ReduceOp.RedOpType) -> list[float]:
+    results = torch.tensor(values, dtype=torch.float64)
     if mesh.control is not None:
-        dist.all_reduce(sums, group=mesh.control)
-    return sums.tolist()
+        dist.all_reduce(results, op, mesh.control)
+    return results.tolist()
 
 
 def build_mesh(device_name: str, tp: int, timeout: float, pp: int = 1) -> Mesh:

@@ -20,6 +20,9 @@ class Part(NamedTuple):
     step: Step | None = None
     feeds: bool = False  # whether the step has its block's feed-forward network
 
+    def all_modules(self) -> list[nn.Module]:
+        return [module for root in self.modules for module in root.modules()]
+
     def parameters(self) -> list[Tensor]:
         return list(dict.fromkeys(p for module in self.modules for p in module.parameters()))
 
@@ -35,6 +38,14 @@ def parts_of(model: LanguageModel) -> list[Part]:
             sublayer = "" if len(steps) == 1 else " feed-forward" if feeds else " attention"
             parts.append(Part(f"layer {layer}{sublayer}", (*step.modules, block.dropout), step, feeds))
     return [*parts, Part("head", _present(decoder.norm, model.head))]
+
+
+def ranks_of_modules(model: LanguageModel, stages: Sequence[Stage]) -> dict[nn.Module, int]:
+    """The first pipeline rank to run each module of a part."""
+    parts, ranks = parts_of(model), {}
+    for rank, places in reversed(stages):
+        ranks |= {module: rank for place in places for module in parts[place].all_modules()}
+    return ranks
 
 
 def why_unstageable(model: nn.Module) -> str | None:

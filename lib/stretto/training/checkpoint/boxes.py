@@ -1,7 +1,7 @@
 """Turns a rank's flat state into boxes of the logical tensors, which is all that a checkpoint knows of."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -38,11 +38,11 @@ def shard_boxes(kind: str, shard: Shard, corner: tuple[int, ...], values: Tensor
         position += len(span)
 
 
-def buffer_boxes(model: nn.Module) -> Iterator[Box]:
+def buffer_boxes(model: nn.Module, of: Callable[[nn.Module], bool] = lambda module: True) -> Iterator[Box]:
     """The buffers that belong in a state dict. Ask anew each time: a module may replace its buffers."""
     for path, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
-            if is_persistent(module, name) and buffer.numel():
+            if of(module) and is_persistent(module, name) and buffer.numel():
                 key = "buffers/" + f"{path}.{name}".lstrip(".")
                 yield Box(key, tuple(buffer.shape), (0,) * buffer.ndim, buffer.detach())
 

@@ -13,6 +13,7 @@ from stretto.comm.mesh import Mesh, gather
 from stretto.errors import StrettoError
 from stretto.hf import GPT
 from stretto.models.language_model import LanguageModel
+from stretto.nn import shards
 from stretto.training.checkpoint import folders, retention, snapshot, storage
 from stretto.training.checkpoint.boxes import Box, buffer_boxes, part_boxes
 from stretto.training.checkpoint.notes import Notes
@@ -85,7 +86,7 @@ class Checkpoints:
             return None
         # Compared in full and by logical shape, so that every rank refuses, and before anything is loaded.
         shapes = {box.key: box.shape for box in buffer_boxes(engine.model)}
-        for shard in engine.shards:
+        for shard in shards(engine.model):
             kinds = ("weights", "exp_avg", "exp_avg_sq") if shard.parameter.requires_grad else ("weights",)
             shapes |= {f"{kind}/{shard.name}": tuple(shard.shape) for kind in kinds if all(shard.shape)}
         saved.check(shapes)
@@ -110,7 +111,7 @@ class Checkpoints:
             "info": json.loads(json.dumps(info)),
         }
         boxes = self._snapshot_of(engine).take()
-        must_write = bool(engine.frozen) and (self._frozen_changed(engine) or not self._frozen.index)
+        must_write = _has_frozen(engine) and (self._frozen_changed(engine) or not self._frozen.index)
         frozen = snapshot.frozen_boxes(engine) if must_write else None
         # A daemon, so that a rank that fails can exit without waiting for the others.
         self._writer = threading.Thread(
@@ -133,7 +134,7 @@ class Checkpoints:
 
     def _frozen_changed(self, engine: Engine) -> bool:
         """Whether they changed since the last call. A user's class may update its frozen weights itself."""
-        if not engine.frozen or type(engine.model) in (GPT, LanguageModel):
+        if not _has_frozen(engine) or type(engine.model) in (GPT, LanguageModel):
             return False
         before, self._frozen_checksum = self._frozen_checksum, snapshot.frozen_checksum(engine)
         return any(gather(before != self._frozen_checksum, self.mesh.control))
@@ -194,3 +195,8 @@ class Checkpoints:
             if isinstance(result, OSError):
                 raise result
         return results
+
+
+def _has_frozen(engine: Engine) -> bool:
+    """On any rank of a pipeline. They all take part in saving those weights."""
+    return not all(parameter.requires_grad for parameter in engine.model.parameters())

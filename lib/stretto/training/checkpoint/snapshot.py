@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from stretto.models.pipeline.parts import ranks_of_modules
 from stretto.training.checkpoint.boxes import Box, buffer_boxes, part_boxes
 from stretto.training.engines import Engine
+from stretto.training.engines.pipeline import PipelineEngine
 
 ALIGNMENT = 64  # bytes
 
@@ -31,7 +33,7 @@ class Snapshot:
         mesh = self.engine.mesh
         for box, host in zip(self.live, self.host, strict=True):
             host.copy_(box.values, non_blocking=True)
-        buffers = [_on_host(box) for box in buffer_boxes(self.engine.model)] if mesh.rank == 0 else []
+        buffers = [_on_host(box) for box in _written_buffers(self.engine)]
         if mesh.device.type == "cuda":
             torch.cuda.current_stream(mesh.device).synchronize()
         return self.boxes + buffers
@@ -82,6 +84,19 @@ def _written_boxes(engine: Engine, trained: bool) -> list[Box]:
     frozen = {shard.name for shard in engine.frozen}
     parts = [part for part in engine.parts() if part.writes and (part.shard.name not in frozen) == trained]
     return [box for part in parts for box in part_boxes(part)]
+
+
+def _written_buffers(engine: Engine) -> list[Box]:
+    """Every rank has all buffers, but in a pipeline only the rank that runs a module keeps them current."""
+    mesh = engine.mesh
+    if mesh.replica or mesh.tp_rank:
+        return []
+    ranks = (
+        ranks_of_modules(engine.pipeline.model, engine.pipeline.stages)
+        if isinstance(engine, PipelineEngine)
+        else {}
+    )
+    return list(buffer_boxes(engine.model, of=lambda module: ranks.get(module, 0) == mesh.pp_rank))
 
 
 def _on_host(box: Box) -> Box:

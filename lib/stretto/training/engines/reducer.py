@@ -89,7 +89,7 @@ class RowReducer:
         """`ids` are all that this replica has looked up in the step."""
         touched = torch.zeros(self.shard.shape[0], dtype=torch.uint8)  # over the whole vocabulary
         touched[torch.cat([batch.cpu().flatten() for batch in ids])] = 1
-        dist.all_reduce(touched, dist.ReduceOp.MAX, group=self.mesh.control)
+        dist.all_reduce(touched, dist.ReduceOp.MAX, group=self.mesh.stage_control)
         local = torch.cat([touched[span.start : span.stop] for span in self.shard.spans])
         rows = upload(local.nonzero().flatten(), self.grad.device)
         if len(rows):
