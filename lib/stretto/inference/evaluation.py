@@ -1,17 +1,21 @@
 """`stretto.evaluate`: a finished model's loss on some data."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from stretto.comm.mesh import Mesh, build_mesh
 from stretto.config import EvaluateConfig
+from stretto.config.execution import ForwardConfig
 from stretto.data import Batch, DataConfig, Rows, Tokenizer, load_tokenizer, prepare
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained
+from stretto.inference.loading import ModelLoader
 from stretto.inference.trained import Trained
+from stretto.models.pipeline import Pipeline
 from stretto.nn.builtin import is_builtin
 from stretto.planning.kernels import kernels_for_inference
 from stretto.planning.vocabulary import own_tokenizer, require_own_vocabulary
@@ -35,21 +39,34 @@ def _evaluate(config: EvaluateConfig, mesh: Mesh) -> float:
     tokenizer = _tokenizer(trained, config.data, stored)
     rows = _rows(config.data, tokenizer, trained.blueprint.architecture.max_positions, stored)
     trained.blueprint.check_fits(tokenizer, rows.seq_len)
-    model = trained.load(mesh, config.train, config.parallel, compiled=bool(config.train.compile))
-
-    def of_own_class(batch: Batch) -> Tensor:
-        ids, labels = batch.ids.to(mesh.device), batch.labels.to(mesh.device)
-        return model(ids, labels, offsets=batch.offsets, reduction="sum")
-
-    graphs = config.train.graphs and config.train.fused_attention
-    scorer = scoring(model, mesh, graphs) if is_builtin(model) else nullcontext(of_own_class)
-    with scorer as score:
-        loss = mean_loss(lambda batches: score(*batches), rows, config.train.micro_batch, mesh)
+    loader = ModelLoader(trained, mesh, config.train, config.parallel, bool(config.train.compile))
+    in_slices = bool(stored) and stored["config"]["train"]["recompute"] == "slice"
+    if plan := loader.planner().for_evaluation(rows.seq_len, config.train.micro_batch, in_slices):
+        loss = _loss_in_stages(loader.load_stages(plan), rows, plan.micro_batch, mesh)
+    else:
+        loss = _loss_of_whole(loader.load(), rows, config.train, mesh)
     perplexity = torch.tensor(loss, dtype=torch.float64).exp()  # math.exp would raise where this gives inf
     if isinstance(trained.weights, Saved):
         announce(f"{config.run_dir} at step {trained.weights.step}")
     announce(f"{rows.summary()}\nloss {loss:.6f}, perplexity {perplexity:.3f}")
     return loss
+
+
+def _loss_in_stages(pipeline: Pipeline, rows: Rows, micro_batch: int, mesh: Mesh) -> float:
+    def score(batches: Sequence[Batch]) -> Tensor:
+        return pipeline.loss([pipeline.model.prepare(b.ids, b.labels, b.offsets) for b in batches])
+
+    return mean_loss(score, rows, micro_batch, mesh, at_once=pipeline.batches_to_fill())
+
+
+def _loss_of_whole(model: nn.Module, rows: Rows, train: ForwardConfig, mesh: Mesh) -> float:
+    def of_own_class(batch: Batch) -> Tensor:
+        ids, labels = batch.ids.to(mesh.device), batch.labels.to(mesh.device)
+        return model(ids, labels, offsets=batch.offsets, reduction="sum")
+
+    graphs = train.graphs and train.fused_attention
+    with scoring(model, mesh, graphs) if is_builtin(model) else nullcontext(of_own_class) as score:
+        return mean_loss(lambda batches: score(batches[0]), rows, train.micro_batch, mesh)
 
 
 def _is_the_runs(data: DataConfig, stored: dict[str, Any], *keys: str) -> bool:

@@ -1,11 +1,15 @@
 """`stretto.generate`: a finished model's answers to some prompts."""
 
+from torch import nn
+
 from stretto.comm.mesh import Mesh, build_mesh
 from stretto.config import GenerateConfig
 from stretto.errors import StrettoError
+from stretto.inference.loading import ModelLoader
 from stretto.inference.trained import Trained
+from stretto.models.pipeline import Pipeline
 from stretto.planning.kernels import kernels_for_inference
-from stretto.training.samples import complete
+from stretto.training.samples import complete, encode_prompts
 
 
 def generate(config: GenerateConfig) -> list[str]:
@@ -19,10 +23,17 @@ def generate(config: GenerateConfig) -> list[str]:
 
 def _generate(config: GenerateConfig, mesh: Mesh) -> list[str]:
     trained = Trained.open(config, mesh.control)
-    model = trained.load(mesh, config.train, config.parallel)
+    loader, tokenizer = ModelLoader(trained, mesh, config.train, config.parallel), trained.tokenizer
+    options = {key: getattr(config, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
+    model: nn.Module | Pipeline
+    if mesh.pp > 1:
+        lengths = [len(ids) for ids in encode_prompts(tokenizer, config.prompts, config.chat)]
+        plan = loader.planner().for_generation(lengths, config.max_new_tokens)
+        model, options["slices"] = loader.load_stages(plan), plan.slices
+    else:
+        model = loader.load()
     if not hasattr(model, "generate"):
         raise StrettoError(
             f"{trained.blueprint.target} has no generate method. Give it one like stretto.GPT's."
         )
-    sampling = {key: getattr(config, key) for key in ("max_new_tokens", "temperature", "top_p", "seed")}
-    return complete(model, trained.tokenizer, config.prompts, config.chat, mesh.rank == 0, **sampling)
+    return complete(model, tokenizer, config.prompts, config.chat, mesh.rank == 0, **options)

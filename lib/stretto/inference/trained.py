@@ -5,19 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from torch import nn
 from torch.distributed import ProcessGroup
 
-from stretto.comm.mesh import Mesh, gather
-from stretto.config import PrecisionConfig, TensorParallelConfig, TrainedModelConfig
+from stretto.config import TrainedModelConfig
 from stretto.data import Tokenizer, load_tokenizer
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained
-from stretto.nn import materialize
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.hardware import Hardware
-from stretto.planning.plan import choose_slices, require_compiler
-from stretto.planning.precision import precision_on, weight_dtype
 from stretto.runtime.progress import is_first_rank
 from stretto.training.checkpoint import Notes, Saved, read_weights
 from stretto.training.run_folder import BASE, TOKENIZER
@@ -54,20 +48,3 @@ class Trained:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.tokenizer_source)
-
-    def load(
-        self, mesh: Mesh, train: PrecisionConfig, parallel: TensorParallelConfig, compiled: bool = False
-    ) -> nn.Module:
-        """This rank's share of the model, ready for inference."""
-        hardware = Hardware.weakest(gather(Hardware.of(mesh.device, mesh.world), mesh.control))
-        precision = precision_on(hardware, train)
-        if compiled:
-            require_compiler(hardware)
-        options = {"slices": choose_slices(parallel), "wire": parallel.wire, "fp8": precision == "fp8"}
-        model = self.blueprint.build(mesh.tp_group, compiled=compiled, **options)
-        for parameter in model.parameters():  # buffers keep their dtype, as they do in training
-            parameter.data = parameter.data.to(weight_dtype(precision))
-        materialize(model, self.weights.fill, mesh.device)
-        if isinstance(self.weights, Saved):
-            self.weights.load_buffers(model)
-        return model.to(mesh.device).eval()

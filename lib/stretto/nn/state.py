@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -52,19 +52,38 @@ def _fresh(module: nn.Module, key: str, like: Tensor, seed: str) -> Tensor:
     return getattr(stand_in, key)
 
 
-def materialize(model: nn.Module, fill: Fill, device: torch.device | str) -> None:
-    """Give a model on the meta device real parameters, one at a time, keeping ties."""
+def materialize(
+    model: nn.Module, fill: Fill, device: torch.device | str, only: Container[Tensor] | None = None
+) -> None:
+    """Give a model on the meta device real parameters, one at a time, keeping ties.
+
+    If `only` some are wanted, as on one rank of a pipeline, the others stay as they are.
+    """
     real = {}
     for shard in shards(model):
         old = shard.parameter
+        if only is not None and old not in only:
+            continue
         local = torch.empty(shard.local_shape, dtype=old.dtype, device=device)
         fill(shard, local)
         real[old] = nn.Parameter(local, old.requires_grad)
     for module in model.modules():
         for key, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(module, key, real[parameter])
+            setattr(module, key, real.get(parameter, parameter))
         if isinstance(module, ShardedModule):
             module.mark_sharded()
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    """Buffers keep their dtype: a table of angles would be ruined by bf16."""
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_meta:
+                raise StrettoError(
+                    f"The buffer {f'{path}.{name}'.lstrip('.')} is on the meta device and has no values. "
+                    "Create it on the CPU."
+                )
+            setattr(module, name, buffer.to(device))
 
 
 def _whole(x: Tensor) -> Tensor:

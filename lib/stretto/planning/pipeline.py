@@ -66,7 +66,11 @@ def _require_stageable(config: TrainConfig, model: ModelFacts, plan: "Plan") -> 
             f"{asked} runs on Stretto's own engine. Set parallel.zero to 0 or 1 and parallel.offload=false, "
             f"or set {instead}."
         )
-    if plan.pp > (most := len(model.parts) - model.blueprint.architecture.tied):
+    require_enough_parts(model, plan.pp)
+
+
+def require_enough_parts(model: ModelFacts, pp: int) -> None:
+    if pp > (most := len(model.parts) - model.blueprint.architecture.tied):
         raise StrettoError(
             f"This model has parts for at most {most} pipeline ranks. Lower parallel.pp to that."
         )

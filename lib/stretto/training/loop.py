@@ -7,7 +7,7 @@ from threading import Event
 
 from torch.profiler import record_function
 
-from stretto.comm.mesh import host_sum
+from stretto.comm.mesh import host_max, host_sum
 from stretto.data import Loader, Rows, StepBatches
 from stretto.planning.plan import Plan
 from stretto.planning.rates import matmul_rate
@@ -94,7 +94,7 @@ class Loop:
             "tokens_per_s": step.tokens / seconds,
             "tflops_per_rank": flops / 1e12,
             "utilisation": flops / self.peak_rate,
-            "memory_gib": peak_memory(self.mesh.device) / 2**30,
+            "memory_gib": host_max(self.mesh, peak_memory(self.mesh.device))[0] / 2**30,
         }
 
     def _pause(self, step: Launched) -> bool:

@@ -5,6 +5,14 @@ from typing import Any
 from stretto.data import Tokenizer
 
 
+def encode_prompts(tokenizer: Tokenizer, prompts: list[str], chat: bool | None) -> list[list[int]]:
+    return [tokenizer.encode_prompt(prompt, _is_chat(tokenizer, chat)) for prompt in prompts]
+
+
+def _is_chat(tokenizer: Tokenizer, asked: bool | None) -> bool:
+    return tokenizer.has_chat_template if asked is None else asked
+
+
 def complete(
     model: Any, tokenizer: Tokenizer, prompts: list[str], chat: bool | None, show: bool, **sampling: Any
 ) -> list[str]:
@@ -14,9 +22,8 @@ def complete(
         if show:
             print(text, end="", flush=True)
 
-    chat = tokenizer.has_chat_template if chat is None else chat
-    ids = [tokenizer.encode_prompt(prompt, chat) for prompt in prompts]
-    openings = [f"> {prompt}\n" if chat else prompt for prompt in prompts]
+    ids = encode_prompts(tokenizer, prompts, chat)
+    openings = [f"> {prompt}\n" if _is_chat(tokenizer, chat) else prompt for prompt in prompts]
     decoders, texts = [tokenizer.stream() for _ in prompts], [""] * len(prompts)
     for decode, prompt in zip(decoders, ids, strict=True):
         for token in prompt:  # some tokenizers spell a token by what comes before it

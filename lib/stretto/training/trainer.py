@@ -213,3 +213,5 @@ class Trainer:
             with engine.whole():
                 options = {"max_new_tokens": length, "temperature": 0.7, "seed": self.config.train.seed}
                 complete(engine.generator, self.tokenizer, [prompt], None, self.mesh.rank == 0, **options)
+        elif length > 0 and hasattr(engine.model, "generate"):
+            announce("No sample: a pipeline cannot run the model's own generate method.")

@@ -19,6 +19,7 @@ from stretto.data import Batch
 from stretto.errors import StrettoError
 from stretto.models.language_model import LanguageModel
 from stretto.nn import Fill, Shard, shards
+from stretto.nn.state import move_buffers
 from stretto.ops.adamw import adamw_step_
 from stretto.runtime.private import copy_each_, norm_of_each
 from stretto.training.engines.state import ParameterGroup, Part, Partition
@@ -52,7 +53,7 @@ class Engine(ABC):
         ]
         self.frozen = [shard for shard in self.shards if not shard.parameter.requires_grad]
         self.groups = self._groups()
-        _move_buffers(model, mesh.device)
+        move_buffers(model, mesh.device)
 
     @abstractmethod
     def accumulate(
@@ -242,18 +243,6 @@ def _on_mesh(shard: Shard, mesh: Mesh) -> Shard:
     if shard.is_replicated:
         return dataclasses.replace(shard, owner=mesh.tp_rank == 0, holders=Holders(range(mesh.tp)))
     return shard
-
-
-def _move_buffers(model: nn.Module, device: torch.device) -> None:
-    """Buffers keep their dtype: a table of angles would be ruined by bf16."""
-    for path, module in model.named_modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if buffer.is_meta:
-                raise StrettoError(
-                    f"The buffer {f'{path}.{name}'.lstrip('.')} is on the meta device and has no values. "
-                    "Create it on the CPU."
-                )
-            setattr(module, name, buffer.to(device))
 
 
 def _broadcast(values: Tensor, group: ProcessGroup | None) -> None:
