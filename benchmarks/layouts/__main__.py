@@ -38,7 +38,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--cases",
         nargs="+",
-        default=list(contenders.BEST_PEERS),
+        default=list(contenders.BEST_PEERS),  # the others are for exploring
         help=f"of {', '.join(CASES)}; each may be followed by :KEY=VALUE, for {keys}",
     )
     parser.add_argument("--contenders", nargs="+", default=["peers", "ours"], help="see below")

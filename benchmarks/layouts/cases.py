@@ -114,7 +114,7 @@ CASES = {
     "8x8k": Case(),
     "8x8k-slow": Case(link=2.5),
     "8x8k-fast": Case(link=300),
-    "1x32k": Case(rows=1, length=32768),
+    "1x32k": Case(rows=1, length=32768, gflops=1),  # its messages are small, so Gloo's latency would count
     "2x32k": Case(rows=2, length=32768),
     "tied-3b": Case("llama-3b", gflops=1),
     "tied-1b": Case("llama-1b", gflops=0.5),

@@ -22,7 +22,7 @@ class Measurement:
     cpu: float  # seconds on a core, over all ranks and their threads
     sent: float  # bytes, by the rank that sends most
     memory: list[tuple[int, int]]  # each rank's bytes at their peak, and at the end of an update
-    machine: float = 0.0  # as `cpu`, but of all processes
+    machine: float  # as `cpu`, but of all processes
 
     @property
     def median(self) -> float:

@@ -142,7 +142,7 @@ def test_a_wrong_gradient_or_a_free_kernel_is_a_fault_and_a_rerun_replaces_it(tm
     case, path = CASES["8x8k"], tmp_path / "results.jsonl"
 
     def add(contender, seconds, norm=2.0, share=1.0):
-        measured = Measurement([seconds], share * case.flops, 0.1, 1.0, 1e6, [(2**27, 2**24)])
+        measured = Measurement([seconds], share * case.flops, 0.1, 1.0, 1e6, [(2**27, 2**24)], 1.0)
         Result("8x8k", case, contender, 12.8e6, 2, True, 20.0, Course([9.0], [norm]), measured).append_to(
             path
         )

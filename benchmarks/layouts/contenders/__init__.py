@@ -11,7 +11,7 @@
 Every peer also takes the option recompute. These names stand for several contenders:
 
   ours                     Stretto's pipeline over all ranks
-  peers                    those that came near the best in the case, in time or within a card's memory
+  peers                    those that can be the best in the case, outright or within a card's memory
   all-peers                every kind of peer
 """
 
@@ -47,14 +47,14 @@ ALL_PEERS = [
 ]
 _PIPELINES = ["pipeline:interleaved-zb:plain-head", "pipeline:zbv:plain-head"]
 BEST_PEERS = {
-    "8x8k": [*_PIPELINES, "fsdp", "fsdp:keep", "fsdp:recompute", "ddp", "tp"],
-    "8x8k-slow": _PIPELINES,
+    "8x8k": [*_PIPELINES, "fsdp", "fsdp:keep", "fsdp:recompute", "ddp"],
+    "8x8k-slow": [*_PIPELINES, "pipeline:interleaved:recompute"],
     "8x8k-fast": ["pipeline:zbv:plain-head", "fsdp", "ddp"],
-    "1x32k": ["ulysses:keep", "ulysses:recompute", "tp"],
+    "1x32k": ["ulysses:keep", "ulysses:recompute"],
     "2x32k": ["ulysses:keep", "ulysses:recompute"],
     "tied-3b": ["pipeline:zbv:plain-head", "fsdp:keep", "ddp"],
-    "real-8x512": ["pipeline:zbv", "pipeline:interleaved-zb", "pipeline:dualpipev", "ddp"],
-    "real-1x4k": ["pipeline:gpipe", "ulysses:keep", "tp"],
+    "real-8x512": [*_PIPELINES, "pipeline:dualpipev:plain-head", "ddp"],
+    "real-1x4k": ["pipeline:gpipe", "pipeline:zbv:plain-head", "ulysses:keep", "tp"],
 }
 
 

@@ -78,7 +78,7 @@ class FSDP(Peer):
         # A tied weight stays with the root, which holds it from the start of a pass to its end.
         units = [*model.blocks] if self.config.tied else [model.embedding, *model.blocks, model.head]
         for unit in units:
-            # The last is needed again at once, and the embedding's backward reads no weight.
+            # The last is needed again at once.
             fully_shard(
                 unit, mesh=mesh, reshard_after_forward="keep" not in self.options and unit is not units[-1]
             )
@@ -89,7 +89,7 @@ class FSDP(Peer):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         if not self.config.tied:
-            model.embedding.set_unshard_in_backward(False)
+            model.embedding.set_unshard_in_backward(False)  # its backward reads no weight
         for index, unit in enumerate(units):
             unit.set_modules_to_forward_prefetch(units[index + 1 : index + 1 + AHEAD])
             unit.set_modules_to_backward_prefetch(units[max(index - AHEAD, 0) : index][::-1])

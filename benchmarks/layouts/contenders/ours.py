@@ -16,11 +16,19 @@ from benchmarks.training import train
 from stretto.comm.mesh import gather
 from stretto.config import OptimConfig
 from stretto.errors import StrettoError
+from stretto.planning.plan import Plan
 from stretto.training.loop import Loop
 
 # The warm-up, and a step whose transfers run on into the first timed one, as each later step's will.
 UNTIMED = 2
-CHOICES = ("pp", "stages", "tp", "replicas", "zero", "slices", "micro_batch", "recompute")
+
+
+def _describe(plan: Plan) -> str:
+    keys = ("pp", "tp", "replicas", "zero", "micro_batch", "slices", "recompute")
+    note = ", ".join(f"{key} {getattr(plan, key)}" for key in keys)
+    if pipeline := plan.pipeline:
+        note += f", stages {len(pipeline.stages) // plan.pp}; {pipeline.timeline.seconds:.2f} s if simulated"
+    return note
 
 
 class Stretto:
@@ -32,8 +40,7 @@ class Stretto:
 
         def metered(loop: Loop, number: int, *arguments: Any) -> Any:
             if number == 1:
-                plan = {key: getattr(loop.plan, key) for key in CHOICES if hasattr(loop.plan, key)}
-                course.note = ", ".join(f"{key} {value}" for key, value in plan.items())
+                course.note = _describe(loop.plan)
                 meter.start()
             launched = launch(loop, number, *arguments)
             meter.tick()
