@@ -1,8 +1,10 @@
 """Chooses a pipeline's slices, stages and schedule, by simulating the candidates."""
 
+import bisect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from stretto.config import TrainConfig
@@ -21,7 +23,10 @@ if TYPE_CHECKING:
 STAGES = (1, 2, 4)  # on a rank, that `parallel.stages=auto` chooses from
 MOST_SLICES = 1024
 TIE = 1.01  # predictions this close count as equal, and less memory decides
-PATIENCE = (0.0, 0.5)  # the scheduler is run with each
+PATIENCE = (0.0, 0.5)  # the scheduler is run with each, on steps of up to `SHORT` units times stages
+SHORT = 2000
+SIMULATED = 6  # candidates at most
+SPARE = 0.75  # the share of a device's free memory that may buy speed; the estimate is not exact
 
 
 @dataclass(frozen=True)
@@ -38,19 +43,28 @@ def with_pipeline(config: TrainConfig, model: ModelFacts, plan: "Plan", rates: R
     """`plan` with its pipeline. For `parallel.slices=auto` it also chooses the micro-batch and slices."""
     _require_stageable(config, model, plan)
     assert config.data.seq_len
-    candidates: list[_Candidate] = []
-    for sized in _sizes(config, plan, rates):
-        costs = Costs(model, sized, config.data.seq_len, rates)
-        new = [_Candidate(costs, count) for count in _stage_counts(config, model, plan.pp)]
-        before, candidates = candidates, candidates + new
-        # Slices that are too small only get slower.
-        if before and (best := min(before)).fits and min(new).seconds > 1.05 * best.seconds:
-            break
-    best = min(candidates)
-    ties = [each for each in candidates if best.fits and each.fits and each.seconds <= TIE * best.seconds]
-    chosen = min(ties or [best], key=lambda each: each.least)
+    candidates = [
+        _Candidate(costs, count)
+        for costs in (
+            Costs(model, sized, config.data.seq_len, rates) for sized in _sizes(config, plan, rates)
+        )
+        for count in _stage_counts(config, model, plan.pp)
+    ]
+    chosen = _fastest([each for each in candidates if each.fits]) or min(
+        candidates, key=lambda each: each.least
+    )
     require_apart([part.parameters for part in model.parts], chosen.stages)
     return replace(chosen.costs.plan, pipeline=chosen.pipeline())
+
+
+def _fastest(candidates: list["_Candidate"]) -> "_Candidate | None":
+    """Only those are simulated that could win."""
+    seconds: dict[_Candidate, float] = {}
+    for candidate in sorted(candidates, key=lambda each: each.guess):
+        if candidate.guess <= TIE * min(seconds.values(), default=math.inf) and len(seconds) < SIMULATED:
+            seconds[candidate] = candidate.predict(math.inf)
+    ties = [each for each in seconds if seconds[each] <= TIE * min(seconds.values())]
+    return min(ties, key=lambda each: each.least, default=None)
 
 
 def _require_stageable(config: TrainConfig, model: ModelFacts, plan: "Plan") -> None:
@@ -111,7 +125,7 @@ def _sizes(config: TrainConfig, plan: "Plan", rates: Rates) -> Iterator["Plan"]:
 
 
 class _Candidate:
-    """Stages for some slices. The lesser of two is the faster that fits, or else the nearer to fitting."""
+    """Stages for one size of micro-batch and of slices."""
 
     def __init__(self, costs: Costs, per_rank: int) -> None:
         self.costs, self.ranks = costs, range(costs.plan.pp)
@@ -125,22 +139,23 @@ class _Candidate:
             held = [sum(sizes[p] for s in self.stages if s.rank == r for p in s.parts) for r in self.ranks]
             room = min(room, max(held)) - (self.least - self.usable)
             room = max(room, sum(sizes) / len(self.ranks))
-        self.seconds = self._predict(math.inf) if self.fits else math.inf
-
-    def __lt__(self, other: "_Candidate") -> bool:
-        return (self.seconds, self.least) < (other.seconds, other.least)
 
     @property
     def fits(self) -> bool:
         return self.least <= self.usable
 
+    @cached_property
+    def guess(self) -> float:
+        """About the least seconds that a step can take, without a simulation."""
+        budgets, count = self._budgets(math.inf), self.costs.plan.micro_batches
+        return max(self.one.least_seconds(rank, budgets[rank], count) for rank in self.ranks)
+
     def pipeline(self) -> PipelinePlan:
         """With the least room for further units in flight that costs no time."""
         costs, units = self.costs, 0.0
         if self.fits:
-            enough = TIE * self._predict(math.inf)
-            while self._predict(units) > enough:
-                units = max(1.5 * units, 1.0)
+            enough, ladder = TIE * self.predict(math.inf), [0.0, *(1.4**n for n in range(22)), math.inf]
+            units = ladder[bisect.bisect(ladder[:-1], False, key=lambda room: self.predict(room) <= enough)]
         timeline = self._schedule(costs.workload(self.stages, costs.plan.micro_batches), units)
         memory = [
             needs | {"activations": needs["activations"] + peak}
@@ -156,19 +171,23 @@ class _Candidate:
             sum(needs.values()) + floor for needs, floor in zip(self.fixed, self.floors, strict=True)
         )
 
-    def _schedule(self, workload: Workload, units: float) -> Timeline:
+    def _budgets(self, units: float) -> list[float]:
         """With room for so many units beyond one chain, as far as the devices have it."""
         unit = self.costs.largest * float(self.costs.activations.sum()) / len(self.ranks)
-        budgets = [
-            floor + max(min(units * unit, self.usable - sum(needs.values()) - floor), 0)
+        return [
+            floor + max(min(units * unit, SPARE * (self.usable - sum(needs.values()) - floor)), 0)
             for needs, floor in zip(self.fixed, self.floors, strict=True)
         ]
-        return min((schedule(workload, budgets, each) for each in PATIENCE), key=lambda found: found.seconds)
 
-    def _predict(self, units: float) -> float:
+    def _schedule(self, workload: Workload, units: float) -> Timeline:
+        budgets = self._budgets(units)
+        tried = PATIENCE if len(workload.work) * len(self.stages) <= SHORT else PATIENCE[:1]
+        return min((schedule(workload, budgets, each) for each in tried), key=lambda found: found.seconds)
+
+    def predict(self, units: float) -> float:
         """The seconds of a step. A long one is extrapolated from two that reach the steady state."""
         count = self.costs.plan.micro_batches
-        steady = max(2, math.ceil(4 * len(self.ranks) / len(self.one.work)))
+        steady = math.ceil(4 * len(self.ranks) / len(self.one.work))
         if count <= 3 * steady:
             return self._schedule(self.costs.workload(self.stages, count), units).seconds
         short, long = (

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+_QUEUEING = 1.5  # how many times longer a unit is under way in a busy pipeline than in an empty one
+
 
 class Kind(Enum):
     FORWARD = "F"
@@ -73,6 +75,25 @@ class Workload:
         works = (unit[stage] for unit in self.work for stage in stages)
         growth = max((work.factors - work.kept - work.recomputed for work in works), default=0.0)
         return sum(map(self.chain_bytes, stages)) + recomputed + max(growth, 0.0)
+
+    def least_seconds(self, rank: int, budget: float, repeats: int) -> float:
+        """A rough floor on the time that this rank needs for so many `repeats` of the workload.
+
+        The rank must wait for its first unit, and do its work. And each unit takes up some of the budget for
+        as long as it is in this and later stages, forward and backward.
+        """
+        stages, work, occupied = self.stages_of(rank), 0.0, 0.0
+        for unit, loss, wire in zip(self.work, self.loss, self.wire, strict=True):
+            work += loss * (rank == self.ranks[-1])
+            ahead = list(
+                itertools.accumulate(each.forward + each.backward + 2 * wire for each in reversed(unit))
+            )
+            for stage in stages:
+                own = unit[stage]
+                work += own.forward + own.recompute + own.backward + own.weights
+                occupied += own.kept * (ahead[-1 - stage] + loss) * _QUEUEING
+        wait = sum(each.forward for each in self.work[0][: stages[0]])
+        return max(wait + repeats * work, (repeats - 1) * occupied / budget)
 
 
 def units_of(slices: int, tp: int) -> list[range]:
