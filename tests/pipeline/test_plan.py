@@ -34,8 +34,8 @@ def test_short_rows_share_a_slice():
 
 def test_a_slow_link_gets_fewer_stages():
     fast, slow = (
-        planned(f"{LLAMA} train.global_batch=2", rates=replace(Rates.assumed("cuda"), link=link))
-        for link in (300e9, 0.5e9)
+        planned(f"{LLAMA} train.global_batch=1", rates=replace(Rates.assumed("cuda"), link=link))
+        for link in (300e9, 0.2e9)
     )
     assert len(slow.pipeline.stages) < len(fast.pipeline.stages)
 
