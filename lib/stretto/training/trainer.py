@@ -23,6 +23,7 @@ from stretto.planning.measuring import measure_rates
 from stretto.planning.plan import Plan, engine_options, make_plan, model_options
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
+from stretto.runtime.heap import with_short_collections
 from stretto.runtime.progress import announce
 from stretto.training import run_folder
 from stretto.training.checkpoint import Checkpoints, Notes, folders, read_newest_manifest, retention
@@ -191,6 +192,8 @@ class Trainer:
             recording(config, mesh.rank, course.info["id"], logged) as log,
         ):
             steps = Loop(course, self.plan, engine, self.valid, flops, log, stop_requested).run(loader)
+            if self.plan.pp > 1:
+                steps = with_short_collections(steps)
             if config.profile and done < course.length.steps:
                 path = Path(config.run_dir, run_folder.PROFILE, f"rank{mesh.rank}.json")
                 if self.plan.pipeline and mesh.rank == 0:
