@@ -1,4 +1,4 @@
-"""The key lists of docs/configuration.md. `python -m tests.commands.manual` writes them from `--help`."""
+"""What the manual has from the code: the key lists, and a schedule. `python -m tests.commands.manual`"""
 
 import pkgutil
 import textwrap
@@ -8,6 +8,8 @@ from pathlib import Path
 import stretto
 from stretto import train
 from stretto.cli.help import describe_keys, keys
+from stretto.overlap.pipeline import Stage, Work, Workload, schedule
+from stretto.overlap.pipeline.drawing import drawing
 
 MANUAL = Path(__file__).parents[2] / "docs/configuration.md"
 START = "### `stretto.train`\n"
@@ -41,5 +43,15 @@ def key_lists():
     return "\n".join(map(section, sorted(COMMANDS, key=lambda command: command is not train.command)))
 
 
+def picture():
+    ranks = [0, 1, 2, 3, 3, 2, 1, 0]
+    stage, last = Work(forward=1, backward=1, kept=1, weights=1, factors=1), Work(0.4, 0.4, 1, 0.4, 1)
+    workload = Workload(ranks, [range(4), range(4, 8)], [[*[stage] * 7, last]] * 8, [1.8] * 8, [0.1] * 8)
+    timeline = schedule(workload, [16] * 4)
+    stages = [Stage(rank, range(i, i + 1)) for i, rank in enumerate(ranks)]
+    return drawing(timeline.actions, stages, f"Two rows of four slices, with {timeline.bubble:.0%} idle")
+
+
 if __name__ == "__main__":
     MANUAL.write_text(MANUAL.read_text().partition(START)[0] + key_lists())
+    MANUAL.with_name("pipeline.svg").write_text(picture())

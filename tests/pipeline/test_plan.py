@@ -49,7 +49,11 @@ def test_given_sizes_are_kept_and_need_no_measurement():
 
 def test_only_the_last_slice_of_a_row_keeps_its_activations():
     plan = planned("train.recompute=slice parallel.slices=4 train.micro_batch=1 train.global_batch=8")
-    assert [action.unit for action in plan.pipeline.timeline.actions if action.kind is Kind.RECOMPUTE] == [2, 1, 0]
+    assert [action.unit for action in plan.pipeline.timeline.actions if action.kind is Kind.RECOMPUTE] == [
+        2,
+        1,
+        0,
+    ]
 
 
 @pytest.mark.parametrize(
