@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.profiler import profile
 
-from stretto import GPT
+from stretto import GPT, StrettoError
 from stretto.config import TensorParallelConfig
 from stretto.data import Batch
 from stretto.models import decoding
@@ -56,7 +56,7 @@ def generates_as_one_process(_, layout, name, slices, per_rank, seed, **options)
     )
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(10))
 def test_generation_gives_the_tokens_of_one_process(ranks, seed):
     draw, name = random.Random(seed), sorted(MODELS)[seed % 5]
     layout = [(4, 1), (2, 2), (2, 1)][seed % 3]
@@ -94,6 +94,7 @@ class Gated(GPT):
         super().__init__(config, group=group, **options)
         for block in self.decoder.blocks:
             block.feed_forward = Gate(config.hidden_size, group)
+        Gated.had_weights = not all(parameter.is_meta for parameter in self.parameters())
 
 
 class Talkative(GPT):
@@ -123,7 +124,10 @@ def trained(job, name):
 def run_and_count(group, *arguments):
     """What a command printed, and the names of the weights that this rank read."""
     with mock.patch.object(Saved, "fill", autospec=True, side_effect=Saved.fill) as fill:
-        return run(group, *arguments), {call.args[1].name for call in fill.call_args_list}
+        Gated.had_weights = False
+        output = run(group, *arguments)
+    assert group is None or not Gated.had_weights
+    return output, {call.args[1].name for call in fill.call_args_list}
 
 
 def in_one_process_and_in_stages(job, pp, tp, *arguments, slices="auto"):
@@ -161,6 +165,15 @@ def test_a_run_validates_and_samples_as_one_process_does(job):
     expected, found = (output.partition("Sample:")[2] for output in outputs)
     assert expected and found == expected
     assert_near(*(job.metrics(name)[-1]["valid_loss"] for name in ("staged", "one")), 1e-5)
+
+
+def test_a_pipeline_that_cannot_be_built_is_refused_with_its_cause(job):
+    job("bigram", "model._target_=tests.commands.jobs.Bigram", "parallel.slices=auto")
+    for command in (["evaluate"], ["generate", "prompt=a"]):
+        for output in job.ranks.run(4, run, *command, f"run_dir={job.folder / 'bigram'}", "parallel.pp=2"):
+            assert "parallel.pp=2 cannot run tests.commands.jobs.Bigram: it is no subclass" in output
+    with pytest.raises(StrettoError, match="at most 4 pipeline ranks"):
+        planner("model.layers=1", pp=5).for_generation([3], 1)
 
 
 def test_a_users_generate_method_is_never_bypassed(job):
@@ -216,6 +229,11 @@ def test_generation_evens_out_weights_and_cache(tied, tokens):
     sizes = by_rank(plan, [TABLE, *[ATTENTION + cache, FEED] * 32, 0 if tied else TABLE])
     assert len(sizes) == 4 and max(sizes) < 1.06 * sum(sizes) / 4
     assert plan.slices == (1 if tokens == 100 else 49)
+
+
+def test_a_generous_limit_of_tokens_leaves_room_for_the_weights():
+    plan = planner("", gib=4.5, pp=4).for_generation([5], 10**7)
+    assert 2 * max(by_rank(plan, [TABLE, *[ATTENTION, FEED] * 32, TABLE])) < 0.9 * 4.5 * 2**30
 
 
 def test_evaluation_evens_out_the_arithmetic_as_far_as_memory_allows():

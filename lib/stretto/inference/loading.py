@@ -10,7 +10,7 @@ from stretto.config import PrecisionConfig, TensorParallelConfig
 from stretto.inference.trained import Trained
 from stretto.models.language_model import LanguageModel
 from stretto.models.pipeline import Pipeline, parts_of
-from stretto.nn.state import materialize, move_buffers
+from stretto.nn.state import materialize, move_buffers, parameters_on_meta
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.inference import ForwardPlan, ForwardPlanner
@@ -49,7 +49,8 @@ class ModelLoader:
         return model
 
     def load_stages(self, plan: ForwardPlan) -> Pipeline:
-        model = self._build()
+        with parameters_on_meta():  # or a user's class would make all of its layers on every rank
+            model = self._build()
         assert isinstance(model, LanguageModel)
         model.decoder.slices, parts = plan.slices, parts_of(model)
         own = [parts[place] for rank, places in plan.stages if rank == self.mesh.pp_rank for place in places]

@@ -207,7 +207,7 @@ class Decoder:
         self.positions = torch.tensor(lengths, device=self.device)
         offsets = [0, *itertools.accumulate(lengths)]
         cuts = self._cuts(offsets)
-        slices = Packing(offsets, offsets).cut(cuts, self.device)
+        slices: list[Any] = Packing(offsets, offsets).cut(cuts, self.device)
         sizes, owners = [len(slice) for slice in slices], self.rows.repeat_interleave(self.positions)
         last = owners != F.pad(owners[1:], (0, 1), value=-1)
         blocks = model.decoder.blocks

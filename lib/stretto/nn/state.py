@@ -2,11 +2,13 @@
 
 import copy
 import zlib
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from stretto.errors import StrettoError
 from stretto.nn.sharding import Fill, Shard, ShardedModule, group_of, shards
@@ -72,6 +74,21 @@ def materialize(
             setattr(module, key, real.get(parameter, parameter))
         if isinstance(module, ShardedModule):
             module.mark_sharded()
+
+
+def move_to_meta(parameter: Tensor) -> None:
+    """Free a parameter's values. It stays the same object, so ties and shards still hold."""
+    if not parameter.is_meta:
+        empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        empty.__dict__.update(parameter.__dict__)
+        torch.utils.swap_tensors(parameter, empty)
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Modules built inside hold no weights, but have their buffers, of which a checkpoint may lack some."""
+    with register_module_parameter_registration_hook(lambda module, key, parameter: move_to_meta(parameter)):
+        yield
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:

@@ -18,6 +18,7 @@ from stretto.models.pipeline.stage import StageRunner
 from stretto.models.pipeline.units import units_in
 from stretto.models.pipeline.walk import ForwardWalk, Route, TrainingWalk, Watcher
 from stretto.nn.builtin import is_builtin
+from stretto.nn.state import move_to_meta
 from stretto.overlap.gradients import WeightGradients
 from stretto.overlap.pipeline import Action, Stage, forward_only, units_of
 
@@ -48,10 +49,7 @@ class Pipeline:
         self.parameters = {i: [p for part in parts for p in part.parameters()] for i, parts in own.items()}
         self.held = {parameter for parameters in self.parameters.values() for parameter in parameters}
         for parameter in names.keys() - self.held:
-            if not parameter.is_meta:
-                torch.utils.swap_tensors(
-                    parameter, nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-                )
+            move_to_meta(parameter)
 
     def add_gradients(
         self,
