@@ -38,7 +38,7 @@ def seeded():
 
 BF16 = "train.precision=bf16"
 FUSED = ["attention: whole rows", "attention: packed", "attention: continuing slice", "attention: window"]
-LADDER = [check.name for check in checks.LADDER]
+LADDER = [check.name for check in checks.LADDER if check.name != "pipeline: stages"]
 A_GPU = Hardware.described(1, 80)  # a plan for it has graphs and fp8, wherever it then runs
 
 
@@ -226,13 +226,12 @@ def test_a_fault_in_compiled_code_is_not_blamed_on_the_graphs_above_it():
     assert "no room" in rows["CUDA graphs"].notes[0]
 
 
-def _without_waiting_for_the_exchange(link, x, middle, dtype, name, honest=links.Link._by_messages):
+def _without_waiting_for_the_exchange(link, exchange, honest=links.Link._by_messages):
     """A CPU's side stream is a thread. This hands out its result without waiting for that."""
     if not link.background:
-        return honest(link, x, middle, dtype, name)
-    exchange = links._GlooExchange(link, x, middle, dtype, name)
+        return honest(link, exchange)
     _unfinished.append(links.gloo.in_background(exchange.group, exchange.send, exchange.finish))
-    return lambda: (exchange.gathered.view(x.shape), None)
+    return lambda: (exchange.gathered.view(-1, exchange.own.shape[1]), None)
 
 
 def _without_waiting_for_the_sums(self):
@@ -273,7 +272,8 @@ def test_honest_ranks_pass_every_transfer_and_every_rung(ranks):
     overrides = [BF16, "parallel.wire=int8", "model.kv_heads=1"]
     rows = on_four_ranks(ranks, overrides, "none", [check.name for check in checks.TRANSFERS], LADDER)
     off = {name for name, row in rows.items() if row.result != "ok"}
-    assert off == {"engine: DeepSpeed", "compilation", "CUDA graphs"}
+    staged = {"pipeline: messages", "pipeline: half exchanges", "pipeline: slices", "slice recomputation"}
+    assert off == {"engine: DeepSpeed", "compilation", "CUDA graphs", *staged}
     assert [note.split(",")[0] for note in rows["bus rates"].notes[1:]] == ["bus of TP 2", "bus of DP 2"]
 
 
@@ -310,6 +310,7 @@ def test_a_missing_wait_in_a_whole_step(ranks, fault, name):
         ["parallel.offload=true"],
         ["train.precision=fp8", "parallel.wire=int8"],
         ["train.recompute=full", "train.sparse_embedding=true"],
+        ["parallel.pp=2", "train.recompute=slice"],
     ],
     ids=str,
 )

@@ -15,6 +15,7 @@ from stretto.checking.worker import Worker
 from stretto.cli.compose import Composer
 from stretto.comm.mesh import Mesh, gather
 from stretto.config import TrainConfig
+from stretto.hf import GPT
 from stretto.ops.cpu import attention as cpu_attention
 from stretto.planning.hardware import GIB, Hardware
 
@@ -30,6 +31,10 @@ CPU = torch.device("cpu")
 BY_NAME = {
     check.name: check for check in (*checks.KERNELS, *checks.TRANSFERS, *checks.LADDER, *checks.INGREDIENTS)
 }
+
+
+class Subclass(GPT):
+    pass
 
 
 @functools.cache

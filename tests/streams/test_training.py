@@ -162,8 +162,8 @@ def test_every_wait_is_needed_and_its_absence_is_named(ranks):
     job = 2, 1, SHALLOW
     # The wait, by its function and caller; and the two sides of a race without it.
     expected = {
-        "Link._on_stream < Link.start": ("Link._by_collectives on a side stream", "on the main stream"),
-        "Link._on_stream.wait < _Wait.forward": ("on the main stream reads", "Link._by_collectives"),
+        "Link._on_stream < Link.start": ("Link._reduce_scatter on a side stream", "on the main stream"),
+        "Link._on_stream.wait < _Wait.forward": ("on the main stream reads", "Link._all_gather"),
         "Link._on_stream.wait < _Start.backward": ("on the main stream", "on a side stream"),
         "Reducer.finish < FlatEngine._run": ("not joined", "announce_reduce_scatter"),
         "Gatherer.wait_for < _wait_in_forward.<lambda>": ("on the main stream reads", "announce_all_gather"),
@@ -187,7 +187,7 @@ def test_the_wait_for_shared_heads_is_needed(ranks):
     "expected",
     [
         {
-            forget_the_inputs: ("early reuse", "Link._by_collectives on a side stream still uses"),
+            forget_the_inputs: ("early reuse", "Link._reduce_scatter on a side stream still uses"),
             wait_for_too_few_buckets: ("on the main stream reads", "announce_all_gather"),
         },
         {reduce_before_the_queued_matmuls: ("add_weight_gradient_", "announce_reduce_scatter")},

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from stretto.checking.bench import Bench
 from stretto.checking.tolerance import Difference, Results, compare_functions
 from stretto.nn.linear import deal_heads
-from stretto.ops.attention import attention
 from stretto.overlap import Packing, Slice
 from stretto.overlap.slices import Room
 
@@ -36,6 +35,8 @@ def continuing(bench: Bench) -> Iterator[Difference]:
     length = bench.length
     for packing in (Packing.of(1, length), _ragged(1, length)):
         yield from _Case.of(bench, packing, start=length // 2 + 1).compare()
+    # In a pipeline the last slices of a row are short beside their past.
+    yield from _Case.of(bench, Packing.of(1, length), start=length - length // 16).compare()
 
 
 def windowed(bench: Bench) -> Iterator[Difference]:
@@ -48,13 +49,14 @@ def windowed(bench: Bench) -> Iterator[Difference]:
 def dropped(bench: Bench) -> Iterator[Difference]:
     """Backward must drop the weights that forward dropped, and these must be the right share."""
     rate = bench.job.shape.attention_dropout or DROPOUT
-    case = _Case.of(bench, _ragged(2, min(bench.length, DROPOUT_TOKENS)))
-    kept, seen = case.read_dropout_mask(rate), case.visible(0)
-    weights = len(kept) * int(seen.sum())
-    # Flash attention rounds the rate to 1/256. Chance adds up to six standard deviations.
-    limit = 1 / 128 + 6 * math.sqrt(rate * (1 - rate) / weights)
-    yield Difference("share of dropped weights", abs(1 - int(kept.sum()) / weights - rate), limit)
-    yield from case.compare(0, rate, kept)
+    length = min(bench.length, DROPOUT_TOKENS)
+    for case in (_Case.of(bench, _ragged(2, length)), _Case.of(bench, _ragged(1, length), length // 2 + 1)):
+        kept, seen = case.read_dropout_mask(rate), case.visible(0)
+        weights = len(kept) * int(seen.sum())
+        # Flash attention rounds the rate to 1/256. Chance adds up to six standard deviations.
+        limit = 1 / 128 + 6 * math.sqrt(rate * (1 - rate) / weights)
+        yield Difference("share of dropped weights", abs(1 - int(kept.sum()) / weights - rate), limit)
+        yield from case.compare(0, rate, kept)
 
 
 def _ragged(rows: int, length: int) -> Packing:
@@ -92,7 +94,9 @@ class _Case:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int, rate: float) -> Tensor:
         if rate:  # every call draws the same mask
             torch.manual_seed(self.bench.seed)
-        return attention(q, k, v, self.slice.offsets, self.slice.bounds, window, rate)
+        earlier = self.slice.earlier
+        context = self.slice.context((k[:earlier], v[:earlier]))
+        return context.attend(q, k[earlier:], v[earlier:], window, rate)
 
     def visible(self, window: int) -> Tensor:
         """`[queries, keys]`: who sees whom."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from stretto.checking import attention, kernels, steps, transfers
 from stretto.checking.bench import Bench, Finding
 from stretto.checking.job import Job
+from stretto.overlap.pipeline import units_of
 from stretto.planning.plan import FastPath, Plan
 
 
@@ -56,9 +57,32 @@ def _several_ranks(plan: Plan) -> Switch:
 
 def _side_stream(plan: Plan) -> FastPath | Switch:
     """Without tensor parallelism, the replicas try it."""
-    return (
-        plan.exchange_overlap if plan.tp > 1 else _several_ranks(plan)._replace(override="parallel.slices=1")
-    )
+    if plan.tp > 1:
+        return plan.exchange_overlap
+    reason = "parallel.tp=1 and one replica" if plan.pp > 1 else "one rank"
+    return _unless(plan.replicas > 1, reason, "parallel.slices=1")
+
+
+def _pipeline(plan: Plan) -> Switch:
+    return _unless(plan.pp > 1, "parallel.pp=1", "parallel.pp=1")
+
+
+def _slice_recomputation(plan: Plan) -> Switch:
+    return _unless(plan.recompute == "slice", "only with train.recompute=slice", "train.recompute=full")
+
+
+def _stage_borders(plan: Plan) -> Switch:
+    """Slices are recomputed in stages too."""
+    switches = [switch for switch in (_pipeline(plan), _slice_recomputation(plan)) if not switch.off_because]
+    reason = "parallel.tp=1" if switches else "parallel.pp=1"
+    return _unless(switches and plan.tp > 1, reason, " ".join(switch.override for switch in switches))
+
+
+def _slices_in_stages(plan: Plan) -> Switch:
+    """Those that travel apart. Under tensor parallelism two go together."""
+    together = len(units_of(plan.slices, plan.tp)[0])
+    reason = f"parallel.slices={plan.slices}" if plan.pipeline else "parallel.pp=1"
+    return _unless(plan.pipeline and plan.slices > together, reason, f"parallel.slices={together}")
 
 
 def _fp8(plan: Plan) -> Switch:
@@ -127,6 +151,8 @@ TRANSFERS = (
     Check("bus rates", transfers.rates, used=lambda job: False, needs=_LINKED),
     Check("side stream", transfers.side_stream, _side_stream, lambda job: job.plan.tp > 1, _LINKED),
     Check("int8: wire", transfers.int8_wire, _int8_wire, needs=_LINKED),
+    Check("pipeline: messages", transfers.messages, _pipeline, needs=_LINKED, patience=2),
+    Check("pipeline: half exchanges", transfers.stage_borders, _stage_borders, needs=_LINKED),
 )
 
 
@@ -138,8 +164,11 @@ def _rung(name: str, switch: SwitchOf, patience: float = 1.0) -> Check:
 # the one before, and the last that runs has all of the job's.
 LADDER = (
     _rung("engine: stage 0", lambda plan: Switch()),
+    _rung("pipeline: stages", _pipeline),
     _rung("deferred weight gradients", attrgetter("deferred_gradients")),
     _rung("overlapped exchanges", attrgetter("exchange_overlap")),
+    _rung("pipeline: slices", _slices_in_stages),
+    _rung("slice recomputation", _slice_recomputation),
     _rung("weight gradients in the next forward", attrgetter("carried_gradients")),
     _rung("engine: stage 1", _stage_1),
     _rung("gradient reduction behind backward", attrgetter("reduction_overlap")),

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from stretto.comm.links import Link, Middle, Wait
+from stretto.comm.pipe import Pipe
 from stretto.runtime.private import keep_gpu_busy
 
 _M_PERTURB = -6  # from malloc.h
@@ -67,12 +68,27 @@ def late_exchanges() -> Iterator[None]:
             hold_up(x.device, LATE_EXCHANGE * (1 + link.group.rank % 2))
             return middle(total)
 
-        late = torch.full_like(x, math.nan)
-        hold_up(x.device, LATE_INPUT)
-        return start(link, late.copy_(x), late_middle, *rest)
+        return start(link, _late_copy(x), late_middle, *rest)
 
     Link.start = start_late  # type: ignore[assignment, method-assign]
     try:
         yield
     finally:
         Link.start = start  # type: ignore[method-assign]
+
+
+@contextmanager
+def late_messages() -> Iterator[None]:
+    """Each message of a pipeline leaves late, so that a receiver that does not wait reads none of it."""
+    send = Pipe.send
+    Pipe.send = lambda pipe, x, rank: send(pipe, _late_copy(x), rank)  # type: ignore[assignment, method-assign]
+    try:
+        yield
+    finally:
+        Pipe.send = send  # type: ignore[method-assign]
+
+
+def _late_copy(x: Tensor) -> Tensor:
+    late = torch.full_like(x, math.nan)
+    hold_up(x.device, LATE_INPUT)
+    return late.copy_(x)

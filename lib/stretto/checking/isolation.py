@@ -65,6 +65,7 @@ class Workers:
             Worker.join,
             device_name=self.config.device,
             tp=self.config.parallel.tp,
+            pp=self.config.parallel.pp,
             seconds=self.timeout,
             place=self._meet(),
         )

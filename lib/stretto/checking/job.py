@@ -1,24 +1,31 @@
 """The job that is checked, and how much of it fits in a check."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from stretto.comm.mesh import count_replicas
 from stretto.config import TrainConfig
+from stretto.data import split_into_micro_batches
 from stretto.models.config import GPTConfig
 from stretto.nn.lora import Lora
 from stretto.planning.blueprint import FREE_OF_WEIGHTS, Blueprint
 from stretto.planning.estimate import flops_per_token, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
-from stretto.planning.overrides import with_overrides
+from stretto.planning.overrides import overridden, with_overrides
+from stretto.planning.pipeline import PipelinePlan
 from stretto.planning.plan import Plan, make_plan
 
 BLOCKS = 2
 VOCABULARY = 2048  # of the sample. The head has a check of its own, at the job's vocabulary.
 SHORTEST = 32  # tokens in a row; with fewer, a gradient may be all rounding
+SLICES = (
+    4  # in a pipeline. They are a first, two middle ones and a last, and compile to the code of any more.
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Sample:
-    """A block or two of built-in layers, and the size of a micro-batch for them."""
+    """Two blocks of built-in layers, or a sublayer for each rank of a pipeline, and their micro-batch."""
 
     blueprint: Blueprint
     rows: int
@@ -52,7 +59,7 @@ class Sample:
         no_dropout: dict[str, Any] = dict.fromkeys(FREE_OF_WEIGHTS, 0.0)
         shape = replace(
             shape,
-            layers=min(shape.layers, BLOCKS),
+            layers=max(min(shape.layers, BLOCKS), _fewest_blocks(shape, plan)),
             vocab_size=min(shape.vocab_size, VOCABULARY),
             **no_dropout,
         )
@@ -70,17 +77,23 @@ class Sample:
         """The next smaller sample, or this one if it fits."""
         shape, facts = self.blueprint.architecture, ModelFacts.of(self.blueprint, plan.tp)
         unsharded = replace(plan, zero=0, offload=False, deepspeed=False, micro_batch=self.rows)
+        if plan.pipeline:  # as if one rank kept all activations
+            unsharded = replace(unsharded, pipeline=None, recompute="none")
         needs = memory(facts, unsharded, self.length)
         one_row = memory(facts, replace(unsharded, recompute="none", micro_batch=1), self.length)
         # A graph keeps activations of its own. The reference's are of one row, but wider and unfused.
         activations = max(3 * needs.pop("activations"), 4 * one_row["activations"])
         # Beside the engine lie the references' weights and gradients.
         state = sum(needs.values()) + 16 * facts.parameters.local_trained + 8 * facts.parameters.local_frozen
+        # The references also hold the weights of a pipeline's other ranks.
+        share = min(2 / plan.pp, 1)
+        weights = facts.parameters.local_trained + facts.parameters.local_frozen
+        state = share * state + (1 - share) * 8 * weights
         work = flops_per_token(facts, self.length) / 6 * self.rows * self.length / plan.tp
         if state + activations <= budget.memory and work <= budget.work:
             return self
-        if shape.layers > 1:
-            return self._with(replace(shape, layers=1))
+        if shape.layers > (fewest := _fewest_blocks(shape, plan)):
+            return self._with(replace(shape, layers=fewest))
         if state < 0.8 * budget.memory and self.rows > 1:
             return replace(self, rows=self.rows // 2)
         if state < 0.8 * budget.memory and self.length >= 2 * SHORTEST:
@@ -89,6 +102,10 @@ class Sample:
 
     def _with(self, shape: GPTConfig) -> "Sample":
         return replace(self, blueprint=replace(self.blueprint, architecture=shape))
+
+
+def _fewest_blocks(shape: GPTConfig, plan: Plan) -> int:
+    return math.ceil(plan.pp / (2 if shape.block == "sequential" else 1))
 
 
 def _lora_of_sample(blueprint: Blueprint, shape: GPTConfig) -> Lora | None:
@@ -111,6 +128,36 @@ def _narrower(shape: GPTConfig) -> GPTConfig:
     return replace(shape, heads=shape.heads // shape.kv_heads * kv_heads, kv_heads=kv_heads)
 
 
+def _with_short_schedule(config: TrainConfig, hardware: Hardware) -> TrainConfig:
+    """A pipeline's step with few micro-batches, slices and stages, but every kind of action and transfer.
+
+    Left to itself a run may cut rows, whatever it would do at typical rates, so here it does.
+    """
+    parallel, train = config.parallel, config.train
+    if parallel.pp == 1 and train.recompute != "slice":
+        return config
+    replicas = count_replicas(hardware.ranks, parallel.tp, parallel.pp)
+    rows, slices = 1, SLICES
+    if isinstance(parallel.slices, int):
+        rows, _ = split_into_micro_batches(train.global_batch, train.micro_batch, replicas)
+        slices = min(parallel.slices, SLICES)
+        rows = max(rows * slices // parallel.slices, 1)
+    stages = 2 - parallel.stages % 2 if isinstance(parallel.stages, int) else min(parallel.pp, 2)
+    return overridden(
+        config,
+        {
+            "parallel.slices": slices,
+            "parallel.stages": stages,
+            "train.micro_batch": rows,
+            "train.global_batch": rows * replicas * (2 if train.global_batch > rows * replicas else 1),
+        },
+    )
+
+
+def _plan_of(config: TrainConfig, facts: ModelFacts, hardware: Hardware) -> Plan:
+    return make_plan(_with_short_schedule(config, hardware), facts, hardware)
+
+
 @dataclass(frozen=True)
 class Job:
     """It is the same on all ranks, and small enough to send to a worker."""
@@ -119,19 +166,42 @@ class Job:
     facts: ModelFacts
     hardware: Hardware
     budget: Budget
-    sample: Sample
+    samples: dict[int, Sample]  # by `parallel.pp`: for the job's, and for the same job without a pipeline
 
     @classmethod
     def of(
         cls, config: TrainConfig, facts: ModelFacts, hardware: Hardware, budget: Budget | None = None
     ) -> "Job":
-        plan = make_plan(config, facts, hardware)
-        budget = budget or Budget.of(plan)
-        return cls(config, facts, hardware, budget, Sample.of(config, facts.blueprint, plan, budget))
+        plans = {
+            pp: _plan_of(overridden(config, {"parallel.pp": pp}), facts, hardware)
+            for pp in dict.fromkeys([config.parallel.pp, 1])
+        }
+        budget = budget or Budget.of(plans[1])
+        samples = {pp: Sample.of(config, facts.blueprint, plan, budget) for pp, plan in plans.items()}
+        return cls(config, facts, hardware, budget, samples)
 
     @cached_property
     def plan(self) -> Plan:
-        return make_plan(self.config, self.facts, self.hardware)
+        return _plan_of(self.config, self.facts, self.hardware)
+
+    @property
+    def sample(self) -> Sample:
+        return self.samples[self.config.parallel.pp]
+
+    @cached_property
+    def pipeline(self) -> PipelinePlan | None:
+        """The stages and the schedule of the sample."""
+        plan, sample = self.plan, self.sample
+        if plan.pipeline is None:
+            return None
+        sizes = {
+            "data.seq_len": sample.length,
+            "train.micro_batch": sample.rows,
+            "train.global_batch": sample.rows * plan.replicas * plan.micro_batches,
+        }
+        config = overridden(_with_short_schedule(self.config, self.hardware), sizes)
+        facts = replace(ModelFacts.of(sample.blueprint, plan.tp), builtin=self.facts.builtin)
+        return make_plan(config, facts, self.hardware).pipeline
 
     @property
     def shape(self) -> GPTConfig:
@@ -139,6 +209,7 @@ class Job:
 
     def having(self, overrides: Iterable[str]) -> "Job":
         """The job that a user gets by adding these to the command line."""
-        config = with_overrides(self.config, overrides)
+        if (config := with_overrides(self.config, overrides)) == self.config:
+            return self
         facts = replace(self.facts, blueprint=replace(self.facts.blueprint, args=config.model.args))
         return replace(self, config=config, facts=facts)

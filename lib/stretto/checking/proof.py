@@ -37,7 +37,7 @@ def prove(config: TrainConfig, facts: ModelFacts, hardware: Hardware, mesh: Mesh
     if failed := [row for row in rows if row.failed]:
         raise StrettoError(
             "A check of the fast paths fails on this machine, so the job stops before its first step.\n\n"
-            f"{table(failed)}\n\n{verdict(rows)}\n"
+            f"{table(failed)}\n\n{verdict(rows, job)}\n"
             "For a bug report, run the same command with stretto.check in the place of stretto.train. "
             "train.prove=false trains without this comparison."
         )

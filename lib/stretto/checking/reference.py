@@ -15,6 +15,7 @@ from stretto.checking.bench import Bench
 from stretto.checking.tolerance import Results, wider
 from stretto.data import Batch
 from stretto.hf import GPT
+from stretto.models.pipeline import parts_of
 from stretto.nn import Shard, materialize, shards
 from stretto.nn.vocabulary import IGNORED
 from stretto.planning.kernels import plain_kernels
@@ -71,9 +72,9 @@ class Reference:
 
     @classmethod
     def of(cls, bench: Bench) -> "Reference":
-        """Checks share it while their number formats are the same."""
-        plan = bench.job.plan
-        key = plan.precision, plan.wire
+        """Checks share it while their number formats and stages are the same."""
+        plan, pipeline = bench.job.plan, bench.job.pipeline
+        key = plan.precision, plan.wire, pipeline.stages if pipeline and plan.pp > 1 else None
         if bench.kept.get("reference's key") != key:
             bench.kept.pop("reference", None)
             reference = cls(bench, draw_batches(bench), {}, {}, {})
@@ -103,6 +104,7 @@ class Reference:
     def _run(self, dtype: torch.dtype, **options: Any) -> Results:
         model = build_sample(self.bench, slices=1, **options).to(dtype)
         materialize(model, self.fill, self.bench.device)
+        self._freeze_other_stages(model)
         trained = {
             name_of(shard): shard.parameter for shard in shards(model) if shard.parameter.requires_grad
         }
@@ -111,7 +113,8 @@ class Reference:
         losses = []
         for row in itertools.chain.from_iterable(map(_rows, self.batches)):
             loss = model(row.ids, row.labels, offsets=row.offsets, reduction="sum") * self.scale
-            loss.backward()
+            if trained:
+                loss.backward()
             losses.append(loss.detach())
             for name, parameter in trained.items():
                 sums[name] += 0 if parameter.grad is None else parameter.grad
@@ -120,6 +123,16 @@ class Reference:
             for total in sums.values():
                 dist.all_reduce(total, group=self.bench.mesh.dp_group)
         return {LOSS: torch.stack(losses).sum()} | {f"gradient of {name}": x for name, x in sums.items()}
+
+    def _freeze_other_stages(self, model: GPT) -> None:
+        """Each rank of a pipeline runs the whole sample, and needs only the gradients of its own stages."""
+        pipeline, parts = self.bench.job.pipeline, parts_of(model)
+        for stage in pipeline.stages if pipeline else ():
+            if stage.rank != self.bench.mesh.pp_rank:
+                for parameter in (
+                    parameter for part in stage.parts for parameter in parts[part].parameters()
+                ):
+                    parameter.requires_grad_(False)
 
 
 def _rows(batch: Batch) -> list[Batch]:

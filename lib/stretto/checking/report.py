@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from stretto.checking.checker import Row, overrides
 from stretto.checking.job import Job
+from stretto.planning.estimate import fits, remedy
+from stretto.planning.plan import make_plan
 
 INDENT = 13  # columns for the headings
 
@@ -17,7 +19,7 @@ def report(machines: Sequence[dict[str, str]], job: Job | None, rows: Sequence[R
     head = [
         key.ljust(INDENT) + text.replace("\n", "\n" + INDENT * " ") for key, text in lines.items() if text
     ]
-    return "\n".join([*head, "", table(rows), "", verdict(rows)])
+    return "\n".join([*head, "", table(rows), "", verdict(rows, job)])
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -26,24 +28,40 @@ def table(rows: Sequence[Row]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
-def verdict(rows: Sequence[Row]) -> str:
+def verdict(rows: Sequence[Row], job: Job | None = None) -> str:
     failed, passed = [row for row in rows if row.failed], sum(row.result == "ok" for row in rows)
     if not failed:
         return f"All {passed} checks passed."
     lines = [f"{len(failed)} of {len(failed) + passed} checks failed."]
     if overrides(rows):
-        lines.append(f"To turn off what failed, add: {' '.join(overrides(rows))}")
+        lines += _advice(overrides(rows), job)
     if essential := [row.name for row in failed if not row.override]:
         lines.append(f"No key turns off: {', '.join(essential)}. Suspect the installation or the machine.")
     if any("busy or unavailable" in row.detail for row in failed):
         lines.append("Checks run in a second process, which a GPU in exclusive-process mode does not allow.")
     if any("out of memory" in row.detail for row in failed):
         lines.append("Checks need up to 70% of a GPU's memory. See with nvidia-smi what else is using it.")
-    if "collectives" in essential:
+    if any(row.name in ("collectives", "pipeline: messages") for row in failed):
         lines.append("On GPUs, try NCCL_P2P_DISABLE=1, and see what NCCL_DEBUG=INFO says.")
     if any(row.detail.startswith("hung") for row in failed):
         lines.append("If this machine is only slow, raise parallel.timeout.")
     return "\n".join(lines)
+
+
+def _advice(words: list[str], job: Job | None) -> list[str]:
+    """A job may fit only by its stages or slices, and then needs more changes to do without them."""
+    lines = [f"To turn off what failed, add: {' '.join(words)}"]
+    if job is None or job.plan.pipeline is None:
+        return lines
+    config = job.having(words).config
+    assert config.data.seq_len
+    if fits(job.facts, plan := make_plan(config, job.facts, job.hardware), config.data.seq_len):
+        return lines
+    if more := remedy(config, job.facts, plan):
+        values = dict(word.split("=") for word in words) | {key: str(x).lower() for key, x in more.items()}
+        if not any(values[key] != value for key, value in (word.split("=") for word in words)):
+            return [f"To turn off what failed and still fit, add: {' '.join(map('='.join, values.items()))}"]
+    return [*lines, "The job then fits these devices in no layout: it needs more of them, or shorter rows."]
 
 
 def _cells(row: Row) -> tuple[str, ...]:
@@ -66,9 +84,13 @@ def _job(job: Job) -> dict[str, str]:
         for each in (job.shape, sample.blueprint.architecture)
     ]
     kind = (f", LoRA of rank {lora}" if lora else "") + ("" if job.facts.builtin else ", own class")
+    stages = f" in {len(job.pipeline.stages)} stages and {job.pipeline.slices} slices" if job.pipeline else ""
+    # A pipeline's plan is cut down like the sample.
+    slices = job.config.parallel.slices if plan.pipeline else plan.slices
+    rows = f"up to {job.config.train.micro_batch}" if plan.pipeline else plan.micro_batch
     return {
-        "layout": f"TP {plan.tp} x DP {plan.replicas}, ZeRO-{plan.zero}, slices {plan.slices}, "
+        "layout": f"PP {plan.pp} x TP {plan.tp} x DP {plan.replicas}, ZeRO-{plan.zero}, slices {slices}, "
         f"wire {plan.wire}, {plan.precision}, recompute {plan.recompute}",
-        "job": f"{shapes[0]}; {plan.micro_batch} x {job.config.data.seq_len} tokens{kind}",
-        "sample": f"{shapes[1]}; {sample.rows} x {sample.length} tokens",
+        "job": f"{shapes[0]}; {rows} x {job.config.data.seq_len} tokens{kind}",
+        "sample": f"{shapes[1]}; {sample.rows} x {sample.length} tokens{stages}",
     }

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stretto.checking.bench import Bench, Finding
-from stretto.checking.hazards import hold_up, late_exchanges, poison_gpu
+from stretto.checking.hazards import hold_up, late_exchanges, late_messages, poison_gpu
 from stretto.checking.reference import LOSS, Reference, build_sample, draw_batches, name_of
 from stretto.checking.tolerance import FLOORS, Difference, Results, compare, compare_all
 from stretto.comm.mesh import host_sum
@@ -40,12 +40,13 @@ def step(bench: Bench) -> Iterator[Finding]:
         bench,
         slices=plan.slices,
         wire=plan.wire,
-        recompute=plan.recompute,
+        recompute="none" if plan.recompute == "slice" else plan.recompute,
         compiled=bool(plan.compilation),
         fp8=plan.precision == "fp8",
         sparse_embedding=plan.sparse_embedding and not bench.job.shape.tied,
     )
-    engine = build_engine(model, reference.fill, bench.mesh, OPTIM, **engine_options(plan))
+    options = engine_options(plan) | {"pipeline": bench.job.pipeline}
+    engine = build_engine(model, reference.fill, bench.mesh, OPTIM, **options)
     _restart(engine, -0.5)
     others = _batches_like(reference.batches, model, bench) if plan.graphs else draw_batches(bench)
     for _ in range(WARM_UP + 1 if plan.graphs else 1):
@@ -62,8 +63,10 @@ def step(bench: Bench) -> Iterator[Finding]:
     if bench.mesh.replica % 2:  # the others' collectives then end late, so that a missing wait shows
         time.sleep(LATE_REPLICA)
         hold_up(bench.device, LATE_REPLICA)
-    with late_exchanges() if plan.exchange_overlap and not plan.graphs else nullcontext():
+    with late_exchanges() if plan.exchange_overlap and not plan.graphs else nullcontext(), late_messages():
         loss = engine.accumulate(reference.batches, reference.scale)
+    if bench.mesh.pp_group is not None:
+        dist.all_reduce(loss, group=bench.mesh.pp_group)
     norm = engine.step(RATE)
     grads = _whole(engine, "exp_avg")
     found = {LOSS: loss} | {f"gradient of {name}": grad for name, grad in grads.items()}

@@ -23,8 +23,9 @@ from stretto.training.dry_run import ASSUMED_SEQ_LEN
 
 def survey(config: TrainConfig) -> list[Row]:
     """Print the report. This process never starts CUDA, so it outlives whatever the GPU does."""
+    parallel = config.parallel
     with (
-        Mesh(config.parallel.tp, "cpu", timedelta(seconds=config.parallel.timeout)) as mesh,
+        Mesh(parallel.tp, "cpu", timedelta(seconds=parallel.timeout), parallel.pp) as mesh,
         contextlib.closing(Workers(config, mesh.control)) as workers,
     ):
         config, facts = describe(config)

@@ -1,8 +1,9 @@
 """What travels between ranks, against sums that each rank can work out alone."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from stretto.checking.bench import Bench
-from stretto.checking.hazards import late_exchanges
+from stretto.checking.hazards import late_exchanges, late_messages
 from stretto.checking.tolerance import FLOORS, Difference, compare, wider
 from stretto.comm import Group
-from stretto.comm.links import Link, all_gather, reduce_scatter
+from stretto.comm.links import BOTH, Halves, Link, all_gather, reduce_scatter
 from stretto.comm.mesh import Mesh, gather
+from stretto.comm.pipe import OUTBOX, Pipe
 from stretto.ops import int8
 from stretto.runtime.sizes import round_up
 
@@ -83,8 +85,38 @@ def _time(bench: Bench, work: Callable[[], object]) -> float:
 
 
 def _groups(mesh: Mesh) -> dict[str, ProcessGroup]:
-    groups = {f"TP {mesh.tp}": mesh.tp_group, f"DP {mesh.replicas}": mesh.dp_group}
-    return {name: group for name, group in groups.items() if group is not None}
+    groups = {"TP": mesh.tp_group, "DP": mesh.dp_group, "PP": mesh.pp_group}
+    return {f"{axis} {group.size()}": group for axis, group in groups.items() if group is not None}
+
+
+def messages(bench: Bench) -> Iterator[Difference]:
+    """Late messages along the pipeline and back, in one order on all ranks as in a schedule.
+
+    Each pair has more in flight than a rank's outbox holds, in both directions, and no two are alike.
+    """
+    mesh, pipe = bench.mesh, Pipe(bench.mesh.pp_group)
+    values = _common_values(bench, bench.length, bench.job.shape.hidden_size).to(bench.dtype)
+    route = [*range(mesh.pp), *reversed(range(mesh.pp - 1))]
+    received = []
+    with late_messages():
+        for number, (sender, receiver) in enumerate(list(itertools.pairwise(route)) * (OUTBOX + 1)):
+            if mesh.pp_rank in (sender, receiver):
+                message = values.roll(number)[number % 3 :]
+            if mesh.pp_rank == sender:
+                pipe.send(message, receiver)
+            elif mesh.pp_rank == receiver:
+                wait = pipe.receive(torch.full_like(message, math.nan), sender)
+                received.append((f"message from pipeline rank {sender} to {receiver}", wait, message))
+                if number >= OUTBOX * (len(route) - 1):  # the last lap; its message is the latest
+                    yield from _compare_messages(received)
+    pipe.finish()
+
+
+def _compare_messages(received: list[tuple[str, Callable[[], Tensor], Tensor]]) -> Iterator[Difference]:
+    """The newest first, which a missing wait is likeliest to spoil."""
+    while received:
+        what, wait, exact = received.pop()
+        yield from compare(what, wait().clone(), exact, exact, 1e-7)
 
 
 def side_stream(bench: Bench) -> Iterator[Difference]:
@@ -95,8 +127,16 @@ def int8_wire(bench: Bench) -> Iterator[Difference]:
     yield from _exchanges(bench, "int8", background=bool(bench.job.plan.exchange_overlap))
 
 
+def stage_borders(bench: Bench) -> Iterator[Difference]:
+    plan = bench.job.plan
+    halves = Halves(scatters=True, gathers=False), Halves(scatters=False, gathers=True)
+    yield from _exchanges(bench, plan.wire, bool(plan.exchange_overlap), halves)
+
+
 @torch.no_grad()
-def _exchanges(bench: Bench, wire: str, background: bool) -> list[Difference]:
+def _exchanges(
+    bench: Bench, wire: str, background: bool, pieces: Sequence[Halves] = (BOTH,)
+) -> list[Difference]:
     """Several late exchanges at once, in the tensor-parallel group or else among the replicas."""
     group, dtype = Group(bench.mesh.tp_group or bench.mesh.dp_group), bench.dtype
     values = _common_values(bench, round_up(bench.length, group.size), bench.job.shape.hidden_size) - 0.5
@@ -108,15 +148,15 @@ def _exchanges(bench: Bench, wire: str, background: bool) -> list[Difference]:
         return int8.decode(int8.encode(x), x.shape[-1], dtype) if wire == "int8" else x
 
     link = Link(group, wire, background)
+    found, factor = [term(i, group.rank) for i in range(IN_FLIGHT)], 2 ** len(pieces)
     with late_exchanges():
-        waits = [
-            link.start(term(i, group.rank), lambda x: (2 * x, None), dtype, "") for i in range(IN_FLIGHT)
-        ]
-        found = [wait()[0].clone() for wait in waits]  # the copy reads each result at once
+        for halves in pieces:
+            waits = [link.start(x, lambda x: (2 * x, None), dtype, "", halves) for x in found]
+            found = [wait()[0].clone() for wait in waits]  # the copy reads each result at once
     differences: list[Difference] = []
     for index, result in enumerate(found):
         plain, exact = torch.zeros_like(result), torch.zeros_like(result, dtype=wider(dtype))
         for x in map(partial(term, index), range(group.size)):
             plain, exact = plain + sent(x), exact + x
-        differences += compare("exchanged sum", result, sent(2 * plain), 2 * exact, FLOORS[dtype])
+        differences += compare("exchanged sum", result, sent(factor * plain), factor * exact, FLOORS[dtype])
     return differences

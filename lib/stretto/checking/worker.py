@@ -30,9 +30,11 @@ class Worker:
 
     mesh: Mesh | None = None
     kept: dict[Any, Any] = field(default_factory=dict)
+    timeout: timedelta | None = None
+    meshes: dict[int, Mesh] = field(default_factory=dict)  # with another `pp` than the job's
 
     def join(
-        self, device_name: str, tp: int, seconds: float, place: tuple[str, int, int, int] | None
+        self, device_name: str, tp: int, pp: int, seconds: float, place: tuple[str, int, int, int] | None
     ) -> tuple[Hardware, dict[str, str]]:
         """Form a world with the other ranks' workers. `place` is its host, port, this rank and its size."""
         device, timeout = choose_device(device_name), timedelta(seconds=seconds)
@@ -41,12 +43,18 @@ class Worker:
             store = dist.TCPStore(host, port, timeout=timeout)
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
-        self.mesh = build_mesh(device_name, tp, seconds)
+        self.mesh, self.timeout = build_mesh(device_name, tp, seconds, pp), timeout
         return Hardware.of(device, self.mesh.world), machine.devices(device)
 
     def check(self, run: Callable[[Bench], Iterable[Finding]], job: Job, seed: int) -> list[Finding]:
+        return Bench(job, self._mesh_with(job.config.parallel.pp), seed, self.kept).run(run)
+
+    def _mesh_with(self, pp: int) -> Mesh:
+        """Where the pipeline is turned off, its ranks are replicas."""
         assert self.mesh
-        return Bench(job, self.mesh, seed, self.kept).run(run)
+        if pp != self.mesh.pp and pp not in self.meshes:
+            self.meshes[pp] = Mesh(self.mesh.tp, self.mesh.device, self.timeout, pp)
+        return self.meshes.get(pp, self.mesh)
 
 
 @dataclass
