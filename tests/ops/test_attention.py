@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stretto.ops import attention_cuda
 from stretto.ops.attention import attention, attention_op, dropout_op
+from stretto.ops.continued_attention import continued_attention
 from stretto.overlap import Packing
 from stretto.overlap.slices import Room
 from tests.ranks import DEVICE, assert_near
@@ -38,7 +39,13 @@ def dense(q, k, v, documents, window):
 @pytest.mark.parametrize("window", [0, 1, 70])
 @pytest.mark.parametrize(
     ("documents", "start"),
-    [([0, 128, 256], 0), ([0, 5, 10, 11, 600], 0), ([0, 30, 590, 600], 100), ([0, 9], 8)],
+    [
+        ([0, 128, 256], 0),
+        ([0, 5, 10, 11, 600], 0),
+        ([0, 30, 590, 600], 100),
+        ([0, 164, 264], 100),
+        ([0, 9], 8),
+    ],
 )
 def test_matches_dense_attention(documents, start, window, dtype, tolerance):
     q, k, v, *layout = operands(documents, start, dtype, 64)
@@ -48,6 +55,19 @@ def test_matches_dense_attention(documents, start, window, dtype, tolerance):
     for create_graph in (False, True):
         grads = torch.autograd.grad(out.sin().sum(), (q, k, v), retain_graph=True, create_graph=create_graph)
         assert_near(*(torch.cat([x.flatten() for x in xs]) for xs in (grads, wanted)), tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize("documents", [[0, 300], [0, 7, 290, 300], [0, 200, 300]])
+def test_a_slice_that_continues_a_row_keeps_no_joined_keys(documents, dtype, tolerance):
+    q, k, v, *layout = operands(documents, 200, dtype, 64)
+    out = continued_attention(q, k[200:], v[200:], (k[:200], v[:200]), *layout)
+    assert all(len(x) < len(k) for x in out.grad_fn.saved_tensors)
+    expected = dense(q, k, v, documents, 0)
+    assert_near(out, expected, tolerance)
+    found, wanted = (torch.autograd.grad(x.sin().sum(), (q, k, v)) for x in (out, expected))
+    for grad, exact in zip(found, wanted, strict=True):
+        assert_near(grad, exact, tolerance)
 
 
 def test_dropout_keeps_the_mean_and_drops_its_share():
