@@ -72,9 +72,10 @@ class Reference:
 
     @classmethod
     def of(cls, bench: Bench) -> "Reference":
-        """Checks share it while their number formats and stages are the same."""
+        """Checks share it while their number formats, micro-batches and stages are the same."""
         plan, pipeline = bench.job.plan, bench.job.pipeline
-        key = plan.precision, plan.wire, pipeline.stages if pipeline and plan.pp > 1 else None
+        stages = pipeline.stages if pipeline and plan.pp > 1 else None
+        key = plan.precision, plan.wire, min(plan.micro_batches, 2), stages
         if bench.kept.get("reference's key") != key:
             bench.kept.pop("reference", None)
             reference = cls(bench, draw_batches(bench), {}, {}, {})
