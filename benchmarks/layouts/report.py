@@ -10,7 +10,7 @@ CARDS = (24, 80)  # GiB
 
 
 def title(result: Result) -> str:
-    case, link = result.case, f"{result.rate / 1e6:.3g} MB/s" if result.rate else "no limit"
+    case, link = result.case, f"{result.rate / 1e6:,.1f} MB/s" if result.rate else "no limit"
     job = f"**{result.name}**: {case.model}, {case.rows} x {case.length:,} tokens, {case.ranks} ranks"
     if case.wire_ratio:
         link += f", at which TP's wire time is {case.wire_ratio:g} times its compute"
