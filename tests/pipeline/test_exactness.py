@@ -116,7 +116,7 @@ def with_dropout(_, pp, tp, per_rank, again, seed):
     loss, held, found = step(
         staged(model, mesh, per_rank, seed), mesh, own, 1 / mesh.replicas, again, seed=seed
     )
-    return loss, {(shard.name, mesh.tp_rank): total for shard, total in zip(held, found, strict=True)}
+    return loss.cpu(), {(shard.name, mesh.tp_rank): x.cpu() for shard, x in zip(held, found, strict=True)}
 
 
 @pytest.mark.parametrize("tp", [1, 2])

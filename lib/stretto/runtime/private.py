@@ -109,8 +109,8 @@ def expect_other_sizes(x: Tensor, dim: int) -> None:
 
 
 @contextmanager
-def compiler_settings() -> Iterator[None]:
-    """For a pass with compiled steps."""
+def compiler_settings(replayed: bool = False) -> Iterator[None]:
+    """For a pass with compiled steps. One that may be `replayed` must draw the same masks in other graphs."""
     with (
         # One variant for each kind of step, size of slice and mode soon passes the default of 8.
         torch._dynamo.config.patch(recompile_limit=128),
@@ -119,5 +119,7 @@ def compiler_settings() -> Iterator[None]:
         # Or on a GPU recomputed dropout would draw from generators of the compiler's own, seeded once from
         # the CPU's: alike on all tensor-parallel ranks, and deaf to each micro-batch's seed.
         torch._functorch.config.patch(graphsafe_rng_functionalization=False),
+        # From torch 2.13 on, inductor's own random numbers on a GPU depend on the kernel they are fused into.
+        torch._inductor.config.patch(fallback_random=True) if replayed else nullcontext(),
     ):
         yield

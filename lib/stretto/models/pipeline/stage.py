@@ -52,7 +52,7 @@ class StageRunner:
                 seed_dropout(unit.ids.device, seed_of(unit.seed, place, self.decoder.group.rank))
 
         with (
-            compiler_settings() if self.decoder.backend else nullcontext(),
+            compiler_settings(replayed=True) if self.decoder.backend else nullcontext(),
             this.forward("partial" if stream is None else "sharded", "sharded") as schedule,
         ):
             seed(0)
