@@ -2,6 +2,10 @@
 
 They have no tags: between two ranks, sends and receives match in the order in which they are posted. On a GPU
 each pair of ranks has a stream for them, and it is the compute stream that waits, not the host.
+
+A host does wait for the other rank at a pair's first message, when NCCL makes their communicator. In a world
+that was initialised with a `device_id`, all pairs share the group's communicator and stream instead. Neither
+can deadlock, because all ranks post in one order.
 """
 
 from collections import deque
@@ -40,5 +44,6 @@ class Pipe:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
+        """On a GPU this is for memory: the allocator reuses a sent tensor only once its send has ended."""
         handle, _held_until_now = self.sending.popleft()
         handle.wait()

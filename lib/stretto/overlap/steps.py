@@ -94,7 +94,9 @@ def _update(step: Step, x: Tensor, slice: Slice, past: Past) -> tuple[Any, ...]:
     y = step.update(x if step.norm is None else step.norm(x), context).term
     y = F.dropout(y, step.dropout) if step.dropout else y
     # Compiled code would make and add a gradient of zeros for every result that nobody reads.
-    return y, context.present if slice.leaves_past else (), context.losses, context.loss_terms
+    # A step that leaves nothing never looks at `leaves_past`, and so is compiled once for both values.
+    present = context.present if context.present and slice.leaves_past else ()
+    return y, present, context.losses, context.loss_terms
 
 
 def _update_in_scope(loans: Sequence[Loan], step: Step, *arguments: Any) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from stretto.comm.mesh import Mesh
 from stretto.data import Batch
 from stretto.models.inputs import Inputs
 from stretto.models.pipeline import Pipeline
+from stretto.models.pipeline.warm_up import warm_up
 from stretto.nn import Fill
 from stretto.overlap.pipeline import Kind
 from stretto.planning.pipeline import PipelinePlan
@@ -28,6 +29,7 @@ class PipelineEngine(FlatEngine):
         decoder = self.pipeline.model.decoder
         decoder.slices, decoder.horizon = plan.slices, plan.horizon  # to cut rows as the schedule assumes
         super().__init__(model, fill, mesh, *arguments, **options, held=self.pipeline.held)
+        self.needs_warm_up = bool(mesh.pp > 1 and decoder.backend and self.builtin)
         # A stop signal is noticed between two calls, so none should take longer than a step does.
         units = sum(action.kind is Kind.LOSS for action in self.actions)
         self.evaluated_at_once = self.pipeline.batches_to_fill(most_units=PASSES_IN_A_STEP * units)
@@ -36,6 +38,9 @@ class PipelineEngine(FlatEngine):
         self, batches: Sequence[Batch], scale: float, seeds: Sequence[int] | None = None
     ) -> Tensor:
         self.gradients.scale.fill_(scale)
+        if self.needs_warm_up:
+            warm_up(self.pipeline, self._prepared(batches[:1])[0], self.actions, self.gradients)
+            self.needs_warm_up = False
         self._start_gathering()
         reducer = self._new_reducer()
 
