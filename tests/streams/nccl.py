@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from stretto.runtime.modes import tensors_in, with_tensors
-from tests.streams.device import Event, Stream
+from tests.streams.device import Event, Stream, callers
 
 _work_wait = dist.Work.wait
 _wait_tensor = torch.ops._c10d_functional.wait_tensor.default
@@ -71,6 +71,8 @@ class Nccl:
     def _point_to_point(self, op, arguments, group):
         """Gloo's message really is in flight until the wait, or two ranks could not swap tensors."""
         tensors, sends = arguments["tensors"], "dst" in arguments
+        if arguments["tag"]:
+            self.device.races.append(f"tag: NCCL ignores that of {op} in {next(callers())}")
         peer = f"{group} and rank {arguments['dst' if sends else 'src']}"
         stream = self._launch(peer, op, *((tensors, []) if sends else ([], tensors)))
         for x in tensors:
