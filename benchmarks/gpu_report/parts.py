@@ -60,6 +60,30 @@ def nccl(cards: int, overrides: list[str], log: Path) -> Part:
     return Part("Tests over NCCL" if cards else "Tests over Gloo, in NCCL's place", commands)
 
 
+def pipeline(cards: int, overrides: list[str], log: Path) -> Part:
+    """The tests' four ranks share a card if they must. The check's cannot, so on one card it has one rank."""
+    exact = "tests/pipeline/test_exactness.py::"
+    selection = (
+        f"{exact}test_one_row_or_many {exact}test_dropout_depends_neither_on_stages_nor_on_recomputation "
+        f"{exact}test_random_cases tests/pipeline/test_precision.py --maxfail=4"
+    )
+    sizes = "" if cards else "--preset tiny --tokens 256 --slices 4 8 --steps 1"
+    ranks = _ranks(cards)
+    job = "model=llama-1b data.seq_len=8192" if cards else "device=cpu data.seq_len=64"
+    job += f" train.recompute=slice parallel.pp={ranks}"
+    commands = [
+        _tests(cards, "Pipelines against the dense model", 170, selection, HYDRA),
+        Command(
+            "One long row in slices",
+            [*_python("-m benchmarks.slice_sizes"), *overrides, *sizes.split()],
+            300,
+            HYDRA,
+        ),
+        Command("The check", [*_python(f"-m stretto.check {job}", ranks), *overrides], 240, HYDRA, lines=""),
+    ]
+    return Part("Pipelines and long rows", commands)
+
+
 def kernels(cards: int, overrides: list[str], log: Path) -> Part:
     ops = " ".join(
         f"tests/ops/test_{name}.py" for name in ("triton", "attention", "fp8", "adamw", "int8", "norm")
@@ -134,6 +158,7 @@ PARTS: dict[str, Callable[[int, list[str], Path], Part]] = {
     "check": check,
     "llama": partial(one_device, "Llama-1B in bf16", "Llama", ["Stretto", "torchtitan", *_TRANSFORMERS]),
     "nccl": nccl,
+    "pipeline": pipeline,
     "gpt2": partial(one_device, "GPT-2", "GPT-2", ["Stretto", "Stretto, fp8", *_TRANSFORMERS]),
     "fp8": partial(
         one_device,

@@ -101,7 +101,8 @@ def check_tests(arguments):
     ):
         module = importlib.import_module(path.removesuffix(".py").replace("/", "."))
         assert not name or hasattr(module, name), name
-        assert "DEVICE" in Path(module.__file__).read_text(), f"{path} never goes to the GPU"
+        source = Path(module.__file__).read_text()
+        assert "DEVICE" in source or "tests.pipeline.tools" in source, f"{path} never goes to the GPU"
 
 
 def check_one_device(arguments, device):

@@ -127,7 +127,9 @@ def job_on(ranks, gib, *words):
     return Job.of(*describe(config), Hardware.described(ranks, gib))
 
 
-@pytest.mark.parametrize(("pp", "gib", "words"), [(8, 24, []), (16, 80, ["model.tied=true", "parallel.slices=64"])])
+@pytest.mark.parametrize(
+    ("pp", "gib", "words"), [(8, 24, []), (16, 80, ["model.tied=true", "parallel.slices=64"])]
+)
 def test_the_sample_has_the_jobs_widths_on_every_rank_and_a_short_schedule(pp, gib, words):
     job = job_on(pp, gib, f"parallel.pp={pp}", "data.seq_len=32768", "train.micro_batch=1", SLICE, *words)
     shape, pipeline = job.sample.blueprint.architecture, job.pipeline
