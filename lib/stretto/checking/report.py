@@ -57,11 +57,11 @@ def _advice(words: list[str], job: Job | None) -> list[str]:
     assert config.data.seq_len
     if fits(job.facts, plan := make_plan(config, job.facts, job.hardware), config.data.seq_len):
         return lines
-    if more := remedy(config, job.facts, plan):
-        values = dict(word.split("=") for word in words) | {key: str(x).lower() for key, x in more.items()}
-        if not any(values[key] != value for key, value in (word.split("=") for word in words)):
-            return [f"To turn off what failed and still fit, add: {' '.join(map('='.join, values.items()))}"]
-    return [*lines, "The job then fits these devices in no layout: it needs more of them, or shorter rows."]
+    changes = remedy(config, job.facts, plan)
+    if changes and changes.keys().isdisjoint(word.partition("=")[0] for word in words):
+        more = [f"{key}={str(value).lower()}" for key, value in changes.items()]
+        return [f"To turn off what failed and still fit, add: {' '.join(words + more)}"]
+    return [*lines, "By the estimate, the job then needs more devices or shorter rows to fit."]
 
 
 def _cells(row: Row) -> tuple[str, ...]:
