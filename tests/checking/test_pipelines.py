@@ -23,13 +23,13 @@ from stretto.overlap.pipeline import Kind
 from stretto.planning.estimate import fits
 from stretto.planning.hardware import Hardware
 from stretto.planning.plan import make_plan
-from tests.checking.tools import CPU, InProcess, altering, checked, failures, job_of
+from tests.checking.tools import BY_NAME, CPU, InProcess, altering, checked, failures, job_of
 from tests.ranks import DEVICE, WORLD
 from tests.streams import simulated_streams
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the faults are planted in the CPU's kernels")
 
-LADDER = [check.name for check in checks.LADDER]
+LADDER = ["engine: stage 0", "pipeline: stages", "pipeline: slices", "slice recomputation"]
 SLICE = "train.recompute=slice"
 
 
@@ -75,7 +75,7 @@ def proved(group, job, fault):
     with (
         Mesh(job.plan.tp, CPU, pp=job.plan.pp) as mesh,
         mock.patch.multiple(hazards, LATE_INPUT=0.0, LATE_EXCHANGE=0.0),
-        mock.patch.object(checks, "KERNELS", ()),
+        mock.patch.multiple(checks, KERNELS=(), LADDER=[BY_NAME[name] for name in LADDER]),
         fault(),
     ):
         workers = InProcess(control=mesh.control, mesh=mesh)

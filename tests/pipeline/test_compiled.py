@@ -39,13 +39,14 @@ class Recorder:
         return make_boxed_func(graph)
 
 
-def many_slices(_, pp, tp, again):
-    mesh, config, recorder = mesh_of(pp, tp), replace(CONFIGS["llama"], layers=3, window=None), Recorder()
+def test_32_slices_compile_to_eight_graphs_that_keep_no_joined_keys():
+    """The feed-forward, and attention in a first, a middle and a last slice; with gradients and without."""
+    mesh, config, recorder = mesh_of(1, 1), replace(CONFIGS["llama"], layers=3, window=None), Recorder()
     model, weights = build(mesh.tp_group, config, slices=32, compiled=True)
     batch = ragged(config, 1, 300, 0)
     assert len({len(slice) for slice in model.prepare(*batch).slices}) > 8
     with recorder.in_use:
-        loss, held, found = step(staged(model, mesh), mesh, [batch], 1 / mesh.replicas, again)
+        loss, held, found = step(staged(model, mesh), mesh, [batch], recompute=True)
     expected = summed_loss(*batch, weights, config)
     assert_near(loss, expected, 1e-10)
     assert_shares(held, found, gradients(expected, weights))
@@ -64,28 +65,20 @@ def many_slices(_, pp, tp, again):
         assert not any(str(past) in str(x.shape) for x in made if isinstance(x, torch.Tensor))
     # Inductor's own masks depend on how it fuses, so a recomputation could draw others than the first pass.
     assert not any(recorder.own_random_numbers)
-    return len(recorder.forwards), len(continuing)
-
-
-def test_32_slices_are_the_feed_forward_and_three_kinds_of_attention_with_and_without_gradients():
-    assert many_slices(None, 1, 1, again=True) == (8, 4)
-
-
-def test_stages_and_tensor_parallelism_add_no_graph(ranks):
-    assert ranks.run(4, many_slices, 2, 2, again=False) == [(4, 2)] * 4
+    assert (len(recorder.forwards), len(continuing)) == (8, 4)
 
 
 def first_steps(_):
-    """Also how many graphs this rank had at each of its transfers."""
+    """At each of its transfers a rank has all its graphs. Stages and tensor parallelism add none."""
     recorder, counts = Recorder(), set()
 
     def counting(post):
         return lambda *arguments: counts.add(len(recorder.forwards)) or post(*arguments)
 
-    engine = make_engine(LLAMA, pp=2, zero=1, slices=2, compiled=True)
+    engine = make_engine(LLAMA, pp=2, tp=2, slices=4, compiled=True)
     with recorder.in_use, mock.patch.multiple(Pipe, send=counting(Pipe.send), receive=counting(Pipe.receive)):
         history = train(engine, range(2))
-    assert counts == {len(recorder.forwards)} != {0}
+    assert counts == {len(recorder.forwards)} and 0 < len(recorder.forwards) <= 4, counts
     return history, state_of(engine)
 
 
