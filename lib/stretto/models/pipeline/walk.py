@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed import ProcessGroup
 
 from stretto.comm.pipe import Pipe
@@ -104,10 +105,26 @@ class ForwardWalk:
 
 
 class _Graph(NamedTuple):
-    """The autograd graph of one unit in one stage."""
+    """The autograd graph of one unit in one stage. It holds the memory of neither stream at its ends."""
 
-    result: StageResult
+    output: GradientEdge | None  # None if nothing before it trains
+    losses: list[Tensor]
     history_roots: list[Tensor]
+    input_gradient: list[Tensor]  # that backward leaves, except in the first stage
+
+
+class _Input(torch.autograd.Function):
+    """Starts a graph from `stream`. As a leaf it would live as long as the graph, needed or not."""
+
+    @staticmethod
+    def forward(ctx: Any, stream: Tensor, leaf: Tensor, gradient: list[Tensor]) -> Tensor:
+        ctx.gradient = gradient
+        return stream.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        ctx.gradient.append(grad)
+        return None, None, None
 
 
 class TrainingWalk(ForwardWalk):
@@ -122,7 +139,7 @@ class TrainingWalk(ForwardWalk):
         super().__init__(route, runner, units)
         self.gradients, self.watcher = gradients, watcher
         # By unit and stage.
-        self.streams: dict[tuple[int, int], Tensor | None] = {}  # that came in
+        self.streams: dict[tuple[int, int], Tensor | None] = {}  # that came in, until they start a graph
         self.graphs: dict[tuple[int, int], _Graph] = {}
         self.tasks: dict[tuple[int, int], list[Task]] = {}
         self.backwards_left = dict.fromkeys(route.parameters, len(units))
@@ -162,9 +179,12 @@ class TrainingWalk(ForwardWalk):
         self._pass_on(action, result.stream)
 
     def _build_graph(self, action: Action) -> StageResult:
-        stream = self.streams[action.unit, action.stage]
-        result = self._run_stage(action, None if stream is None else stream.requires_grad_())
-        self.graphs[action.unit, action.stage] = _Graph(result, self._history(action).take_roots())
+        key, gradient = (action.unit, action.stage), list[Tensor]()
+        if (stream := self.streams.pop(key)) is not None:
+            stream = _Input.apply(stream, stream.new_empty(0).requires_grad_(), gradient)
+        result = self._run_stage(action, stream)
+        output = get_gradient_edge(result.stream) if result.stream.requires_grad else None
+        self.graphs[key] = _Graph(output, result.losses, self._history(action).take_roots(), gradient)
         self._count(result.losses)
         return result
 
@@ -178,9 +198,10 @@ class TrainingWalk(ForwardWalk):
 
     def _backward(self, action: Action) -> None:
         key, chain = (action.unit, action.stage), self.chains[action.unit]
-        self._run_graph(self.graphs.pop(key), self._take(action))
-        if (stream := self.streams.pop(key)) is not None:
-            self._pass_on(action, _gradient_of(stream))
+        graph = self.graphs.pop(key)
+        self._run_graph(graph, self._take(action))
+        if action.stage:
+            self._pass_on(action, graph.input_gradient.pop())
         if action.unit == chain[0]:
             del self.histories[chain, action.stage]
         if action.stage == min(self.route.parameters):
@@ -193,11 +214,11 @@ class TrainingWalk(ForwardWalk):
             self._weights(action)
 
     def _run_graph(self, graph: _Graph, grad: Tensor) -> None:
-        (stream, losses), scale = graph.result, self.gradients.scale
-        roots = [(stream, grad), *((loss, scale.to(loss.dtype)) for loss in losses)]
+        roots: list[tuple[Any, Tensor]] = [(graph.output, grad)] if graph.output else []
+        roots += [(loss, self.gradients.scale.to(loss.dtype)) for loss in graph.losses if loss.requires_grad]
         roots += [(root, torch.empty_like(root)) for root in graph.history_roots]
-        if trained := [(root, grad) for root, grad in roots if root.requires_grad]:
-            torch.autograd.backward([root for root, _ in trained], [grad for _, grad in trained])
+        if roots:
+            torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots])
 
     def _weights(self, action: Action) -> None:
         if (key := (action.unit, action.stage)) not in self.tasks:
