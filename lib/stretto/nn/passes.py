@@ -50,7 +50,7 @@ class Pass:
     ) -> None:
         self.modules, self.steps, self.slices, self.link = modules, steps, slices, link
         self.group, self.gradients = link.group, gradients
-        self.history, self.staged = history or History(), history is not None
+        self.history, self.staged = history or History(slices), history is not None
         self.overlaps = link.background and self.group.size > 1
         self.losses: list[Tensor] = []
         self.loss_terms: list[Tensor] = []
@@ -119,7 +119,9 @@ class Pass:
     def _queued_weights(self, step: Step, tokens: int) -> list[Loan]:
         if self.gradients is None or not (self.gradients.defers and torch.is_grad_enabled()):
             return []
-        defer = self.overlaps or self.staged
+        assert isinstance(self.run, Runner)
+        # A stage queues the factors of all its steps, which are as large as what full recomputation saves.
+        defer = self.run.recompute != "full" if self.staged else self.overlaps
         return [
             Loan(layer, matrix.name, self.gradients.stand_in(matrix.parts, tokens, matrix.size, defer))
             for layer in parallel_linears(step.modules)

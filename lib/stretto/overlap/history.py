@@ -7,27 +7,58 @@ import torch
 from torch import Tensor
 
 from stretto.overlap.slices import Past, Slice
+from stretto.runtime.private import is_tracing, is_transforming
 
 
 class History:
     """For a pass that runs each step on all slices in turn. It is plain autograd."""
 
-    def __init__(self) -> None:
+    def __init__(self, slices: Sequence[Slice]) -> None:
+        self.longest = max((slice.earlier for slice in slices), default=0)
         self.past: Past = ()
         self.present: Past = ()
+        self.buffers: list[Tensor] = []  # that `past` is the start of, if it has been joined
 
     def read(self, step: int, slice: Slice) -> Past:
         """The values of the `slice.earlier` tokens before the slice."""
         if not slice.earlier:
-            self.past = ()
+            self.past, self.buffers = (), []
         elif all(len(x) >= slice.earlier for x in self.present):
-            self.past = tuple(x[-slice.earlier :] for x in self.present)
-        else:
+            self.past, self.buffers = tuple(x[-slice.earlier :] for x in self.present), []
+        elif is_tracing() or is_transforming() or not torch.is_grad_enabled():
             self.past = tuple(torch.cat(pair) for pair in zip(self.past, self.present, strict=False))
+        else:
+            # Each slice keeps its past for backward. As copies they would grow with the square of the slices.
+            self.buffers = self.buffers or [self._buffer_with(x) for x in self.past]
+            self.past = tuple(map(_Append.apply, self.buffers, self.past, self.present))
         return self.past
 
     def write(self, step: int, slice: Slice, present: Past) -> None:
         self.present = present
+
+    def _buffer_with(self, start: Tensor) -> Tensor:
+        buffer = start.new_empty(self.longest, *start.shape[1:])
+        buffer[: len(start)] = start.detach()
+        return buffer
+
+
+class _Append(torch.autograd.Function):
+    """`cat([past, present])` in a buffer that starts with the values of `past`."""
+
+    @staticmethod
+    def forward(ctx: Any, buffer: Tensor, past: Tensor, present: Tensor) -> Tensor:
+        ctx.lengths = [len(past), len(present)]
+        buffer[len(past) : sum(ctx.lengths)] = present
+        return _unversioned(buffer[: sum(ctx.lengths)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *grad.split(ctx.lengths)
+
+
+def _unversioned(x: Tensor) -> Tensor:
+    """The same memory with a version of its own, so that writing later tokens does not count as a change."""
+    return x.data
 
 
 class StoredHistory(History):
@@ -38,7 +69,7 @@ class StoredHistory(History):
     """
 
     def __init__(self, slices: Sequence[Slice]) -> None:
-        super().__init__()
+        super().__init__(slices)
         self.starts: dict[Slice, int] = {}
         self.tokens = 0  # that later slices can read
         for slice in slices:
@@ -95,8 +126,7 @@ class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, store: _Store, start: int, stop: int, handle: Tensor) -> Tensor:
         ctx.store, ctx.tokens = store, slice(start, stop)
-        # `data` has a version of its own, so that writing later tokens does not count as changing these.
-        return store.values[start:stop].data
+        return _unversioned(store.values[start:stop])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:

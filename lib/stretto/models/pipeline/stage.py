@@ -76,7 +76,7 @@ class StageRunner:
     def finish(self, unit: Unit, stream: Tensor, head: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
         """`head(i, x)` for each slice, whose `x [tokens, hidden]` is normed and replicated."""
         norm = self.decoder.norm
-        this = self._pass([Part("norm", (norm,))] if norm else [], unit, stream.dtype, History())
+        this = self._pass([Part("norm", (norm,))] if norm else [], unit, stream.dtype, History(unit.slices))
         with this.forward("sharded", "replicated", norm) as schedule:
             late = norm if norm and not schedule.applies_final_norm else None
             states = schedule.leave(schedule.enter(stream, 0.0))
