@@ -174,5 +174,5 @@ def test_a_dry_runs_advice_makes_the_job_fit(tmp_path, capsys):
     assert verdict(*cluster, *advice) == "yes"
     assert verdict("cluster.gpu_gib=2").startswith("no: use more ranks")
     assert not (tmp_path / "run").exists()
-    with pytest.raises(StrettoError, match="does not divide 2 ranks"):
+    with pytest.raises(StrettoError, match="does not divide the world size, 2"):
         verdict(*cluster, "parallel.tp=3")

@@ -190,7 +190,7 @@ def test_a_class_is_built_as_the_plan_says(overrides, compiled):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("parallel.tp=3", "does not divide 8 ranks"),
+        ("parallel.tp=3", "does not divide the world size, 8"),
         ("parallel.offload=true parallel.zero=0", "needs a ZeRO stage"),
         ("parallel.offload=true train.sparse_embedding=true", "needs parallel.zero=0"),
     ],

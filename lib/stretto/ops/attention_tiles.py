@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+TILE = 256  # the most queries in a tile that has a mask
+
 
 class Tile(NamedTuple):
     """Some queries of each of `runs` equal documents, aligned with the end of the keys that they see."""
@@ -37,7 +39,7 @@ def tiles(offsets: Tensor, window: int, whole_above: float = math.inf) -> Iterat
     for (n, m), equal in itertools.groupby(sizes):
         runs, unlimited = len(list(equal)), not 0 < window < m
         # An explicit mask has a bounded number of rows, so memory is linear in length.
-        height = 64 if m <= 512 else 256
+        height = 64 if m <= 512 else TILE
         if unlimited and n == m > whole_above:
             height = n
         for first in range(0, n, height):

@@ -1,12 +1,13 @@
 """What a job will cost in arithmetic and in memory, worked out without running it."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from stretto.config import TrainConfig
 from stretto.errors import StrettoError
 from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import USABLE, block_values, head_size, head_values, state
+from stretto.planning.footprint import USABLE, backward_values, block_values, head_size, head_values, state
 from stretto.planning.overrides import overridden
 from stretto.planning.plan import Plan, make_plan
 
@@ -27,12 +28,17 @@ def flops_per_token(model: ModelFacts, seq_len: int) -> float:
 
 def memory(model: ModelFacts, plan: Plan, seq_len: int) -> dict[str, float]:
     """Bytes on the fullest rank's device at the peak of a step, by what they hold."""
+    return max(memory_by_rank(model, plan, seq_len), key=lambda needs: sum(needs.values()))
+
+
+def memory_by_rank(model: ModelFacts, plan: Plan, seq_len: int) -> Sequence[dict[str, float]]:
+    """The same for each rank of the pipeline, which may be one."""
     if plan.pipeline:
-        return max(plan.pipeline.memory, key=lambda needs: sum(needs.values()))
+        return plan.pipeline.memory
     counts, values = model.parameters, _activations(model, plan, plan.micro_batch * seq_len)
-    return state(plan, counts.local_trained, counts.local_frozen) | {
-        "activations": plan.dtype.itemsize * values
-    }
+    return [
+        state(plan, counts.local_trained, counts.local_frozen) | {"activations": plan.dtype.itemsize * values}
+    ]
 
 
 def fits(model: ModelFacts, plan: Plan, seq_len: int) -> bool:
@@ -43,7 +49,7 @@ def _activations(model: ModelFacts, plan: Plan, tokens: int) -> float:
     """Values that the forward pass keeps, and the most that the head or one block's backward adds to them."""
     shape = model.blueprint.architecture
     kept = shape.layers * block_values(shape, plan, plan.recompute) + 3 * shape.hidden_size
-    in_backward = tokens * block_values(shape, plan, "none") * (0.5 if plan.recompute == "none" else 0.75)
+    in_backward = tokens * backward_values(shape, plan)
     held, passing = head_values(model, plan, tokens, plan.slices)
     weight = head_size(shape, plan)
     waiting = weight if held and shape.tied else 0  # the head's gradient, for the embedding's

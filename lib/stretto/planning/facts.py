@@ -43,6 +43,7 @@ class PartFacts:
 
     name: str
     arithmetic: Arithmetic
+    is_step: bool
     feeds: bool  # whether it has a feed-forward network
     parameters: frozenset[str]
     # On the first tensor-parallel rank. A parameter counts in the first part that uses it.
@@ -61,6 +62,7 @@ class PartFacts:
                 cls(
                     part.name,
                     Arithmetic.of(part.modules),
+                    part.step is not None,
                     part.feeds,
                     frozenset(names[parameter] for parameter in part.parameters()),
                     sum(parameter.numel() for parameter in own if parameter.requires_grad),
@@ -69,6 +71,10 @@ class PartFacts:
                 )
             )
         return tuple(found)
+
+    @property
+    def attends(self) -> bool:
+        return self.arithmetic.attention > 0
 
 
 def _factors(part: Part) -> int:

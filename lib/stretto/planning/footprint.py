@@ -3,8 +3,11 @@
 import math
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from stretto.models.config import GPTConfig
 from stretto.nn.linear import deal_heads
+from stretto.ops.attention_tiles import TILE
 from stretto.ops.cross_entropy import CUDA_ALIGNMENT, chunk_rows
 from stretto.planning.facts import ModelFacts
 
@@ -91,3 +94,37 @@ def step_values(shape: GPTConfig, plan: "Plan", recompute: str, attends: bool, f
     unnormed = shape.qk_norm * (q + kv)
     unfused = 0 if plan.compilation else shape.gated * inner  # the gate's activation, as a tensor of its own
     return inputs + normed + matmul_results + inner + unnormed + unfused
+
+
+def backward_values(shape: GPTConfig, plan: "Plan") -> float:
+    """The most that one step's backward adds for each token: gradients, and whatever it recomputes."""
+    return block_values(shape, plan, "none") * (0.75 if plan.recompute in ("cheap", "full") else 0.5)
+
+
+def attention_workspace(shape: GPTConfig, plan: "Plan", queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """The values that attention's backward needs for a moment, for a slice that sees so many keys."""
+    (q, kv), wide = local_widths(shape, plan.tp), 4 / plan.dtype.itemsize
+    for_key: np.ndarray | float = 4 * kv  # the earlier keys and values joined to its own, and their gradients
+    if plan.fused_attention and plan.hardware.device == "cuda":
+        # Flash attention makes those gradients for every query head before it sums each group's.
+        return keys * (for_key + (2 * q if q > kv else 0)) + queries * wide * q
+    # Elsewhere a tile of queries runs at a time, with a mask, and the tiles' gradients are summed in fp32.
+    tile = np.minimum(queries, TILE)
+    for_key = for_key + 2 * wide * kv + 2 * tile
+    if not plan.fused_attention:  # five tensors of scores
+        assert shape.head_size
+        for_key = for_key + 5 * wide * tile * q / shape.head_size
+    return keys * for_key
+
+
+def weight_gradient_values(shape: GPTConfig, plan: "Plan") -> float:
+    """Of the largest matrix of a block, if its gradient exists on its own before it joins the sum."""
+    assert shape.ffn_size
+    is_rounded = plan.hardware.device == "cuda" and plan.dtype.itemsize < 4 and not plan.matmul_accumulation
+    size = (1 + shape.gated) * shape.ffn_size / plan.tp * shape.hidden_size
+    return size if is_rounded or not plan.deferred_gradients else 0
+
+
+def defers_in_stages(plan: "Plan") -> bool:
+    """Whether weight gradients are actions of their own. Their factors would undo full recomputation."""
+    return bool(plan.deferred_gradients) and plan.recompute != "full"

@@ -1,0 +1,93 @@
+"""The bytes of live tensors on each rank, through real steps of the trainer's engine on CPUs."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from stretto.comm import gloo
+from stretto.comm.mesh import Mesh
+from stretto.config import TrainConfig
+from stretto.data import Batch
+from stretto.planning.facts import ModelFacts
+from stretto.planning.kernels import kernels_of
+from stretto.planning.plan import Plan, engine_options, model_options
+from stretto.runtime.modes import DispatchMode
+from stretto.training.engines import build_engine
+
+_KERNEL = torch.DispatchKeySet(torch.DispatchKey.CPU)
+
+
+class LiveBytes(DispatchMode):
+    """Counts each storage from the operator that returns it until it is freed, by whichever thread.
+
+    It looks into Stretto's operators, but not into torch's. The profiler would miss what Gloo's threads free.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: dict[int, tuple[int, Any]] = {}  # by the storage's id, with the reference that watches it
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "stretto":
+            with self:
+                return op.redispatch(_KERNEL, *args, **kwargs or {})
+        result = op(*args, **kwargs or {})
+        for x in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(x, Tensor) and x.is_cpu:
+                self._count((x._values() if x.is_sparse else x).untyped_storage())
+        return result
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        if (key := id(storage)) not in self.sizes:
+            self.sizes[key] = storage.nbytes(), weakref.ref(storage, lambda _: self._forget(key))
+            self.now += storage.nbytes()
+            self.peak = max(self.peak, self.now)
+
+    def _forget(self, key: int) -> None:
+        self.now -= self.sizes.pop(key)[0]
+
+
+class StepBytes(NamedTuple):
+    before: int
+    peak: int
+    after: int
+
+    @property
+    def growth(self) -> int:
+        return self.peak - self.before
+
+
+def measure_step(config: TrainConfig, facts: ModelFacts, plan: Plan, mesh: Mesh) -> StepBytes:
+    """This rank's bytes around one step of the job, with its weights and optimizer. Every rank calls it."""
+    shape, seq_len = facts.blueprint.architecture, config.data.seq_len
+    assert seq_len
+    ids = torch.randint(shape.vocab_size, (plan.micro_batch, seq_len), generator=torch.Generator())
+    batches = [Batch(ids, ids, torch.arange(0, ids.numel() + 1, seq_len))] * plan.micro_batches
+    model = facts.blueprint.build(mesh.tp_group, **model_options(config, facts, plan))
+    fill = facts.blueprint.start(model, 0)
+    with kernels_of(plan), _exchanges_on_this_thread(), LiveBytes() as live:
+        engine = build_engine(model, fill, mesh, config.optim, **engine_options(plan))
+        before = live.peak = live.now
+        engine.accumulate(batches, 1 / ids.numel())
+        engine.step(1e-3)
+        found = StepBytes(before, live.peak, live.now)
+    engine.release()
+    return found
+
+
+@contextmanager
+def _exchanges_on_this_thread() -> Iterator[None]:
+    """A dispatch mode sees one thread. As on a GPU, an exchange's buffers live from its start to its wait."""
+
+    def in_turn(group: Any, send: Callable[[], None], finish: Callable[[], Any]) -> Callable[[], Any]:
+        send()
+        return finish
+
+    with mock.patch.object(gloo, "in_background", in_turn):
+        yield

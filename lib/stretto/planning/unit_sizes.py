@@ -1,0 +1,57 @@
+"""The sizes of the units that a pipeline cuts a micro-batch into, if each row is one document."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from stretto.overlap.pipeline import chains_of, units_of
+from stretto.overlap.split import split
+
+if TYPE_CHECKING:
+    from stretto.planning.plan import Plan
+
+
+class UnitSizes(NamedTuple):
+    """The arrays have one entry for each unit."""
+
+    tokens: np.ndarray
+    slices: np.ndarray
+    earlier: np.ndarray  # tokens of its first row that lie in the units before it
+    pairs: np.ndarray  # of a query and a key that it sees
+    chains: Sequence[range]
+
+    @classmethod
+    def of(cls, plan: "Plan", seq_len: int, window: int | None, horizon: float) -> "UnitSizes":
+        def pairs_in_row(length: np.ndarray | int) -> np.ndarray:
+            reach = np.minimum(length, window or seq_len)
+            return reach * (length - reach / 2)
+
+        cuts = split(range(0, plan.micro_batch * seq_len + 1, seq_len), plan.slices, horizon)
+        units = units_of(len(cuts) - 1, plan.tp)
+        bounds = np.array([0, *(cuts[unit.stop] for unit in units)])
+        rows, earlier = np.divmod(bounds, seq_len)
+        return cls(
+            tokens=np.diff(bounds),
+            slices=np.array([len(unit) for unit in units]),
+            earlier=earlier[:-1],
+            pairs=np.diff(rows * pairs_in_row(seq_len) + pairs_in_row(earlier)),
+            chains=chains_of((earlier[:-1] > 0).tolist()),
+        )
+
+    @property
+    def slice_tokens(self) -> np.ndarray:
+        return np.ceil(self.tokens / self.slices)
+
+    @property
+    def longest_chain(self) -> int:
+        """In tokens."""
+        return max(int(self.tokens[chain].sum()) for chain in self.chains)
+
+    @property
+    def stored(self) -> np.ndarray:
+        """The tokens whose keys and values a chain stores for its later units. Its first makes the room."""
+        stored = np.zeros_like(self.tokens)
+        for chain in self.chains:
+            stored[chain.start] = self.tokens[chain[:-1]].sum()
+        return stored
