@@ -108,12 +108,11 @@ def attention_workspace(shape: GPTConfig, plan: "Plan", queries: np.ndarray, key
     if plan.fused_attention and plan.hardware.device == "cuda":
         # Flash attention makes those gradients for every query head before it sums each group's.
         return keys * (for_key + (2 * q if q > kv else 0)) + queries * wide * q
-    # Elsewhere a tile of queries runs at a time, with a mask, and the tiles' gradients are summed in fp32.
-    tile = np.minimum(queries, TILE)
-    for_key = for_key + 2 * wide * kv + 2 * tile
-    if not plan.fused_attention:  # five tensors of scores
+    # Elsewhere a tile of queries runs at a time, and the tiles' gradients are summed in fp32.
+    for_key += 2 * wide * kv
+    if not plan.fused_attention:  # five tensors of a tile's scores
         assert shape.head_size
-        for_key = for_key + 5 * wide * tile * q / shape.head_size
+        for_key += 5 * wide * np.minimum(queries, TILE) * q / shape.head_size
     return keys * for_key
 
 
