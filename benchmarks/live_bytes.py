@@ -67,12 +67,12 @@ def measure_step(config: TrainConfig, facts: ModelFacts, plan: Plan, mesh: Mesh)
     """This rank's bytes around one step of the job, with its weights and optimizer. Every rank calls it."""
     shape, seq_len = facts.blueprint.architecture, config.data.seq_len
     assert seq_len
-    ids = torch.randint(shape.vocab_size, (plan.micro_batch, seq_len), generator=torch.Generator())
-    batches = [Batch(ids, ids, torch.arange(0, ids.numel() + 1, seq_len))] * plan.micro_batches
     model = facts.blueprint.build(mesh.tp_group, **model_options(config, facts, plan))
     fill = facts.blueprint.start(model, 0)
     with kernels_of(plan), _exchanges_on_this_thread(), LiveBytes() as live:
         engine = build_engine(model, fill, mesh, config.optim, **engine_options(plan))
+        ids = torch.randint(shape.vocab_size, (plan.micro_batch, seq_len), generator=torch.Generator())
+        batches = [Batch(ids, ids, torch.arange(0, ids.numel() + 1, seq_len))] * plan.micro_batches
         before = live.peak = live.now
         engine.accumulate(batches, 1 / ids.numel())
         engine.step(1e-3)

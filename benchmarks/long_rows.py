@@ -3,6 +3,11 @@
 A measured job runs on eight CPU ranks in bf16, with its widths, vocabulary and row divided by `--scale`.
 Weights and activations then all shrink by the square of that. Its devices' memory and rates shrink to match,
 so it is planned like the real job. The figures are scaled back up.
+
+The estimate beside them is for a CPU. A GPU's differs in terms that no run here measures. Flash attention's
+backward makes the keys' and values' gradients for every query head, which is 4 GiB at 256k tokens. Compiled
+steps keep neither the gate's activation nor, under cheap recomputation, a second copy of their input. The
+head's chunks have 4,096 rows, and are scaled down here too.
 """
 
 import argparse
@@ -59,9 +64,9 @@ TO_MEASURE = [
     Job(2**15, 80, "parallel.pp=8 train.recompute=cheap", rows=2),
     Job(2**15, 80, "parallel.pp=8 train.recompute=full", rows=2),
     Job(2**15, 80, "parallel.pp=4 parallel.tp=2"),
-    Job(2**16, 40, f"parallel.pp=4 parallel.tp=2 {SLICE}"),
+    Job(2**16, 40, f"parallel.pp=4 parallel.tp=2 parallel.slices=32 {SLICE}"),
     Job(2**15, 80, "parallel.pp=4", rows=2),
-    Job(2**15, 24, f"parallel.tp=8 {SLICE}"),
+    Job(2**15, 40, f"parallel.tp=8 parallel.slices=8 {SLICE}"),
     Job(2**15, 40, "parallel.pp=8 lora.rank=64"),
     Job(2**16, 24, f"parallel.pp=8 lora.rank=64 {SLICE}"),
     Job(2**15, 24, f"parallel.pp=8 model.tied=true {SLICE}"),
@@ -81,16 +86,19 @@ def dry_run(job: Job) -> list[object]:
 
 def scaled_down(config: TrainConfig, scale: int) -> TrainConfig:
     """Heads get fewer before they get narrower, because a CPU is slow on narrow ones."""
-    sizes = {f"model.{key}": config.model[key] // scale for key in ("hidden_size", "ffn_size", "vocab_size")}
-    kv_heads = max(config.parallel.tp, config.model["kv_heads"] // scale)
-    heads = {
+    shape = Blueprint.of(config, load_tokenizer(None)).architecture
+    assert shape.kv_heads and shape.ffn_size and config.data.seq_len
+    kv_heads = max(config.parallel.tp, shape.kv_heads // scale)
+    sizes = {
+        "model.hidden_size": shape.hidden_size // scale,
+        "model.ffn_size": shape.ffn_size // scale,
+        "model.vocab_size": shape.vocab_size // scale,
+        "model.heads": kv_heads * shape.heads // shape.kv_heads,
         "model.kv_heads": kv_heads,
-        "model.heads": kv_heads * config.model["heads"] // config.model["kv_heads"],
+        "data.seq_len": config.data.seq_len // scale,
+        "lora.rank": config.lora.rank and math.ceil(config.lora.rank / scale),
     }
-    assert config.data.seq_len
-    others = {"data.seq_len": config.data.seq_len // scale, "train.precision": "bf16"}
-    lora = {"lora.rank": math.ceil(config.lora.rank / scale)} if config.lora.rank else {}
-    return overridden(config, sizes | heads | others | lora)
+    return overridden(config, sizes | {"train.precision": "bf16"})
 
 
 def scaled_rates(scale: int) -> Rates:

@@ -11,11 +11,12 @@ from stretto.comm.mesh import Mesh
 from stretto.config import TrainConfig
 from stretto.data import Batch, Loader
 from stretto.ops.cpu import matmul
-from stretto.planning.estimate import fits, flops_per_token, memory, remedy
+from stretto.planning.estimate import fits, flops_per_token, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.kernels import kernels_of
 from stretto.planning.plan import engine_options, make_plan, model_options
+from stretto.planning.remedy import remedy
 from stretto.training.engines import build_engine
 from stretto.training.trainer import Trainer
 from tests.planning.test_plan import OWN, built, job, planned

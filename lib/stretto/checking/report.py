@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from stretto.checking.checker import Row, overrides
 from stretto.checking.job import Job
-from stretto.planning.estimate import fits, remedy
+from stretto.planning.estimate import fits
 from stretto.planning.plan import make_plan
+from stretto.planning.remedy import remedy
 
 INDENT = 13  # columns for the headings
 

@@ -1,17 +1,10 @@
 """What a job will cost in arithmetic and in memory, worked out without running it."""
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
-from stretto.config import TrainConfig
-from stretto.errors import StrettoError
 from stretto.planning.facts import ModelFacts
 from stretto.planning.footprint import USABLE, backward_values, block_values, head_size, head_values, state
-from stretto.planning.overrides import overridden
-from stretto.planning.plan import Plan, make_plan
-
-RANKS_IN_A_NODE = 8  # no advice takes tensor parallelism further
+from stretto.planning.plan import Plan
 
 
 def flops_per_token(model: ModelFacts, seq_len: int) -> float:
@@ -56,33 +49,3 @@ def _activations(model: ModelFacts, plan: Plan, tokens: int) -> float:
     # Backward ends with the embedding's gradient, when the activations are gone.
     at_end = waiting + (0 if model.parameters.frozen or plan.sparse_embedding else weight)
     return max(tokens * kept + max(held + passing, waiting + in_backward), at_end)
-
-
-def remedy(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[str, Any] | None:
-    """The overrides of the nearest job that fits the same hardware, if there is one."""
-    assert config.data.seq_len
-    hardware, most = plan.hardware, config.train.micro_batch
-    # Later choices cost less speed, so they vary first. Each list starts with the job's present value.
-    choices: dict[str, list[Any]] = {
-        "parallel.offload": [plan.offload, True],
-        "train.recompute": [plan.recompute, "full"] if "recompute" in model.options else [plan.recompute],
-        "parallel.zero": list(range(plan.zero, 4)),
-        "parallel.tp": [
-            tp for tp in range(plan.tp, max(plan.tp, RANKS_IN_A_NODE) + 1) if hardware.ranks % tp == 0
-        ],
-        "train.micro_batch": [most >> halvings for halvings in range(most.bit_length())],
-    }
-    models = {plan.tp: model}
-    for values in itertools.product(*choices.values()):
-        overrides = {key: new for key, new in zip(choices, values, strict=True) if new != choices[key][0]}
-        other = overridden(config, overrides)
-        tp = other.parallel.tp
-        try:
-            if tp not in models:
-                models[tp] = ModelFacts.of(model.blueprint, tp)
-            other_plan = make_plan(other, models[tp], hardware)
-        except StrettoError:
-            continue  # a job that would be refused is no remedy
-        if fits(models[tp], other_plan, config.data.seq_len):
-            return dict(sorted(overrides.items()))
-    return None

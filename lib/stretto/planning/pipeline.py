@@ -57,6 +57,21 @@ def with_pipeline(config: TrainConfig, model: ModelFacts, plan: "Plan", rates: R
     return replace(chosen.costs.plan, pipeline=chosen.pipeline())
 
 
+def has_room(config: TrainConfig, model: ModelFacts, plan: "Plan", rates: Rates) -> bool:
+    """Whether `with_pipeline` finds one that fits, judged quickly by its smallest slices."""
+    _require_stageable(config, model, plan)
+    assert config.data.seq_len
+    *_, smallest = _sizes(config, plan, rates)
+    costs = Costs(model, smallest, config.data.seq_len, rates)
+    if costs.least_bytes_by_part().sum() > plan.pp * USABLE * plan.hardware.memory:
+        return False
+    for count in _stage_counts(config, model, plan.pp):
+        if (candidate := _Candidate(costs, count)).fits:
+            require_apart([part.parameters for part in model.parts], candidate.stages)
+            return True
+    return False
+
+
 def _fastest(candidates: list["_Candidate"]) -> "_Candidate | None":
     """Only those are simulated that could win."""
     seconds: dict[_Candidate, float] = {}

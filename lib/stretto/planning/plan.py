@@ -85,9 +85,27 @@ def make_plan(
     `measured_slices` is what the probe found for `parallel.slices=auto`, now or before a resume. `rates` are
     the same for a pipeline; without them it is planned for typical ones.
     """
+    plan = outline(config, model, hardware, measured_slices, rates)
+    if is_staged(config):
+        return with_pipeline(config, model, plan, rates or Rates.assumed(hardware.device))
+    return plan
+
+
+def is_staged(config: TrainConfig) -> bool:
+    return config.parallel.pp > 1 or config.train.recompute == "slice"
+
+
+def outline(
+    config: TrainConfig,
+    model: ModelFacts,
+    hardware: Hardware,
+    measured_slices: int | None = None,
+    rates: Rates | None = None,
+) -> Plan:
+    """The plan without its pipeline, which alone takes long to make."""
     train, parallel = config.train, config.parallel
     replicas = count_replicas(hardware.ranks, parallel.tp, parallel.pp)
-    staged = parallel.pp > 1 or train.recompute == "slice"
+    staged = is_staged(config)
     zero = _choose_zero(config, replicas)
     deepspeed = needs_deepspeed(zero, parallel.offload)
     micro_batch, micro_batches = split_into_micro_batches(train.global_batch, train.micro_batch, replicas)
@@ -127,7 +145,7 @@ def make_plan(
         on_deepspeed,
         _reason(precision == "fp8", "fp8 matmuls make their own weight gradients"),
     )
-    plan = Plan(
+    return Plan(
         hardware=hardware,
         pp=parallel.pp,
         tp=parallel.tp,
@@ -195,7 +213,6 @@ def make_plan(
             own_class,
         ),
     )
-    return with_pipeline(config, model, plan, rates or Rates.assumed(hardware.device)) if staged else plan
 
 
 def engine_options(plan: Plan) -> dict[str, Any]:

@@ -1,14 +1,23 @@
 """The start-up summary, for a real job and for a dry run."""
 
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
 from stretto.config import TrainConfig
-from stretto.planning.estimate import fits, memory, remedy
+from stretto.overlap.pipeline import Stage
+from stretto.overlap.split import split
+from stretto.planning.estimate import fits, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB
 from stretto.planning.length import Length
+from stretto.planning.pipeline import PipelinePlan
 from stretto.planning.plan import Plan
+from stretto.planning.remedy import remedy
 
 INDENT = 11  # columns for the headings
 WIDTH = 100  # columns after which a list of fast paths goes on in the next line
+LISTED_RANKS = 8  # of a longer pipeline, only the first two and the last are shown
 
 
 def summary(
@@ -18,12 +27,14 @@ def summary(
     seq_len = config.data.seq_len
     assert seq_len is not None
     needs = memory(model, plan, seq_len)
-    slices = f"{plan.slices} (a real run measures the best count)" if plan.needs_probe else plan.slices
+    is_provisional = plan.needs_probe and not plan.pipeline  # a pipeline has a line of its own for that
+    slices = f"{plan.slices} (a real run measures the best count)" if is_provisional else plan.slices
     lines = {
         "model": _model(model),
         **details,
         "layout": f"{plan.hardware.device}, {_ranks(plan)}, {_engine(plan)}",
         "plan": f"slices {slices}, wire {plan.wire}, {plan.precision}, recompute {plan.recompute}",
+        **(_pipeline(model, plan, plan.pipeline, seq_len) if plan.pipeline else {}),
         "on": _paths_on(plan),
         "off": _paths_off(plan),
         "steps": _steps(config, plan, length),
@@ -62,6 +73,44 @@ def _engine(plan: Plan) -> str:
     engine = "DeepSpeed" if plan.deepspeed else "Stretto's engine"
     offload = " with offload" if plan.offload else ""
     return f"ZeRO-{plan.zero}{offload} on {engine}"
+
+
+def _pipeline(model: ModelFacts, plan: Plan, pipeline: PipelinePlan, seq_len: int) -> dict[str, str]:
+    cuts = split(range(0, plan.micro_batch * seq_len + 1, seq_len), pipeline.slices, pipeline.horizon)
+    sizes = [stop - start for start, stop in itertools.pairwise(cuts)]
+    lines = {"slices": f"{_span(min(sizes), max(sizes))} tokens each"}
+    if sizes[0] > 1.1 * sizes[-1] and plan.micro_batch == 1:
+        lines["slices"] += ", shorter along the row as attention grows"
+    if plan.pp > 1:
+        counts = Counter(stage.rank for stage in pipeline.stages).values()
+        stages = f"{_span(min(counts), max(counts))} {'stage' if max(counts) == 1 else 'stages'} a rank"
+        ranks = [f"rank {rank}: {_held(model, pipeline.stages, rank)}" for rank in range(plan.pp)]
+        if len(ranks) > LISTED_RANKS:
+            ranks[2:-1] = ["..."]
+        lines["pipeline"] = "\n".join([f"{stages}, predicted bubble {pipeline.timeline.bubble:.1%}", *ranks])
+    if plan.needs_probe:
+        lines["chosen"] = (
+            "for typical rates; a real run measures its own, and chooses slices and stages by them"
+        )
+    return lines
+
+
+def _span(least: int, most: int) -> str:
+    return f"{most:,}" if least == most else f"{least:,} to {most:,}"
+
+
+def _held(model: ModelFacts, stages: Sequence[Stage], rank: int) -> str:
+    """A stage can start or end within a layer, so layers are counted in halves, like marks on a ruler."""
+    last = len(model.parts) - 1
+    per_layer = (last - 1) / model.blueprint.architecture.layers
+    own = [part for stage in stages if stage.rank == rank for part in stage.parts]
+    steps = [part - 1 for part in own if 0 < part < last]
+    starts, stops = [s for s in steps if s - 1 not in steps], [s + 1 for s in steps if s + 1 not in steps]
+    spans = ", ".join(f"{a / per_layer:g}-{b / per_layer:g}" for a, b in zip(starts, stops, strict=True))
+    count = f"{len(steps) / per_layer:g} {'layer' if len(steps) <= per_layer else 'layers'}"
+    return ", ".join(
+        filter(None, [(0 in own) * "embedding", spans and f"{count} ({spans})", (last in own) * "head"])
+    )
 
 
 def _steps(config: TrainConfig, plan: Plan, length: Length | None) -> str:
