@@ -58,8 +58,7 @@ def _advice(words: list[str], job: Job | None) -> list[str]:
     assert config.data.seq_len
     if fits(job.facts, plan := make_plan(config, job.facts, job.hardware), config.data.seq_len):
         return lines
-    changes = remedy(config, job.facts, plan)
-    if changes and changes.keys().isdisjoint(word.partition("=")[0] for word in words):
+    if changes := remedy(config, job.facts, plan, fixed=[word.partition("=")[0] for word in words]):
         more = [f"{key}={str(value).lower()}" for key, value in changes.items()]
         return [f"To turn off what failed and still fit, add: {' '.join(words + more)}"]
     return [*lines, "By the estimate, the job then needs more devices or shorter rows to fit."]
