@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from stretto.overlap.steps import Step
 from stretto.runtime.private import count_hooks
 
 Kind = TypeVar("Kind", bound=type[nn.Module])
@@ -25,10 +26,24 @@ def is_builtin(module: nn.Module) -> bool:
     return all(type(part) in _KINDS and _is_untouched(part) for part in module.modules())
 
 
+def has_builtin_equation(step: Step) -> bool:
+    """Whether what a step does around its modules is a built-in block's. Those modules may be anything."""
+    block, name = getattr(step.update, "__self__", None), getattr(step.update, "__name__", "")
+    return (
+        isinstance(block, nn.Module)
+        and all(_has_builtin_method(block, method) for method in (name, "attend", "feed"))
+        and (step.norm is None or step.norm in step.modules)
+    )
+
+
 def has_builtin_forward(module: nn.Module) -> bool:
     """Whether its own `forward` is Stretto's, and nobody watches its calls. Its children may be anything."""
-    definer = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
-    return definer in _KINDS and _is_untouched(module)
+    return _has_builtin_method(module, "forward") and _is_untouched(module)
+
+
+def _has_builtin_method(module: nn.Module, name: str) -> bool:
+    definer = next((kind for kind in type(module).__mro__ if name in vars(kind)), None)
+    return definer in _KINDS and name not in vars(module)
 
 
 def _is_untouched(module: nn.Module) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stretto.comm.links import Link
 from stretto.errors import StrettoError
-from stretto.nn.builtin import is_builtin
+from stretto.nn.builtin import has_builtin_equation, is_builtin
 from stretto.nn.costs import turns_of
 from stretto.nn.guards import Guards, StepGuard
 from stretto.nn.linear import parallel_linears
@@ -60,7 +60,7 @@ class Pass:
         if not isinstance(run, Runner):
             return
         if gradients is None:
-            self.foreign = {step.modules for step in steps if not all(map(is_builtin, step.modules))}
+            self.foreign = {step.modules for step in steps if _runs_own_code(step)}
         if gradients is None and not self.staged:
             guards.compare_ranks(modules, self.group, slices[0].positions.device)
         self.run = runner = replace(run, random=self.drops or bool(self.foreign))
@@ -159,6 +159,10 @@ class Pass:
             drawn = self.drops or not torch.equal(start, own.get_state())
         if drawn:
             torch.set_rng_state(common.get_state())
+
+
+def _runs_own_code(step: Step) -> bool:
+    return not (has_builtin_equation(step) and all(map(is_builtin, step.modules)))
 
 
 def _drops(module: nn.Module) -> bool:

@@ -16,6 +16,8 @@ from stretto.data.tokens.tokenizer import HubTokenizer
 from stretto.errors import StrettoError
 from stretto.hf import GPT, Pretrained, files
 from stretto.models.config import GPTConfig, RopeScaling
+from stretto.models.language_model import LanguageModel
+from stretto.models.pipeline.crosstalk import why_entangled
 from stretto.nn import Fill, Shard, add_lora, initializer
 from stretto.nn.lora import Lora, adapted_layers, is_lora
 from stretto.planning import adaptation, vocabulary
@@ -192,6 +194,11 @@ class Blueprint:
         group = ProcessGroup(0, tp) if tp > 1 else None  # type: ignore[call-arg]
         with torch.device("meta"):
             return self.build(group, **options)
+
+    def why_entangled(self) -> str | None:
+        """How the parts of a user's class talk past the residual stream, which a pipeline cannot follow."""
+        model = self.build_on_meta(1) if self.target else None
+        return why_entangled(model) if isinstance(model, LanguageModel) else None
 
     def accepted_options(self) -> frozenset[str]:
         """Those of `OPTIONS` that the model's class can be given, and that `args` do not give already."""

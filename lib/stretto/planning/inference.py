@@ -78,9 +78,8 @@ class ForwardPlanner:
 
     def _require_stageable(self) -> None:
         model, pp = self.model, self.parallel.pp
-        if model.unstageable:
+        if reason := model.unstageable or (pp > 1 and model.blueprint.why_entangled()):
             raise StrettoError(
-                f"parallel.pp={pp} cannot run {model.blueprint.target}: {model.unstageable}. "
-                "Set parallel.pp=1."
+                f"parallel.pp={pp} cannot run {model.blueprint.target}: {reason}. Set parallel.pp=1."
             )
         require_enough_parts(model, pp)
