@@ -84,11 +84,18 @@ def _fastest(candidates: list["_Candidate"]) -> "_Candidate | None":
 
 def _require_stageable(config: TrainConfig, model: ModelFacts, plan: "Plan") -> None:
     asked = f"parallel.pp={plan.pp}" if plan.pp > 1 else "train.recompute=slice"
-    instead = "parallel.pp=1" if plan.pp > 1 else "train.recompute=full"
+    without = {"parallel.pp=1": plan.pp > 1, "train.recompute=full": plan.recompute == "slice"}
+    instead = " ".join(override for override, needed in without.items() if needed)
     if model.unstageable:
         raise StrettoError(
             f"{asked} cannot run {model.blueprint.target}: {model.unstageable}. "
             f"Subclass stretto.GPT and swap its sublayers, or set {instead}."
+        )
+    if reason := model.blueprint.why_entangled():
+        raise StrettoError(
+            f"{asked} cannot run {model.blueprint.target}: {reason}. Only the residual stream passes between "
+            f"parts. Keep each to its own modules, or set {instead.replace('full', 'none')}. If you are sure "
+            "that no result depends on this, give the class the attribute stretto_audit = False."
         )
     if plan.deepspeed:
         raise StrettoError(

@@ -6,6 +6,7 @@ Between stages lies the residual stream: under tensor parallelism, this rank's s
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,8 +14,10 @@ from torch import Tensor
 from stretto.comm import Partial
 from stretto.comm.links import Link
 from stretto.models.language_model import LanguageModel
-from stretto.models.pipeline.parts import Part, parts_of
+from stretto.models.pipeline.own_embedding import ChainEmbedding
+from stretto.models.pipeline.parts import Part, has_own_embedding, parts_of
 from stretto.models.pipeline.units import Unit
+from stretto.nn.builtin import is_builtin
 from stretto.nn.passes import Pass
 from stretto.nn.sublayers import rate
 from stretto.overlap.gradients import WeightGradients
@@ -36,13 +39,17 @@ class StageRunner:
         model.decoder.inspect()
         self.model, self.decoder, self.gradients = model, model.decoder, gradients
         self.parts = parts_of(model)
+        self.builtin, self.own_embedding = is_builtin(model), has_own_embedding(model)
+        self.embeddings: WeakKeyDictionary[History, ChainEmbedding] = WeakKeyDictionary()
 
-    def forward(self, places: range, unit: Unit, stream: Tensor | None, history: History) -> StageResult:
+    def forward(
+        self, places: range, unit: Unit, stream: Tensor | None, history: History, chain: Sequence[Unit]
+    ) -> StageResult:
         """The parts at `places`, except the head. The first stage has no `stream` to go on from."""
         places = range(places.start, min(places.stop, len(self.parts) - 1))
         if stream is not None and not places:
             return StageResult(stream.view_as(stream), [])
-        x = self._embed(unit) if stream is None else stream
+        x = self._embed(unit, history, chain) if stream is None else stream
         dtype = (x.term if isinstance(x, Partial) else x).dtype
         this = self._pass([self.parts[place] for place in places], unit, dtype, history)
 
@@ -68,6 +75,7 @@ class StageRunner:
 
     def loss(self, unit: Unit, stream: Tensor) -> Tensor:
         """The unit's summed loss, from what the last stage has left."""
+        self._seed_all_ranks_alike(unit, len(self.parts) - 1)
         losses = self.finish(
             unit, stream, lambda i, x: self.model.slice_loss(x, unit.targets[i], self.gradients)
         )
@@ -82,7 +90,15 @@ class StageRunner:
             states = schedule.leave(schedule.enter(stream, 0.0))
             return [head(i, late(x) if late else x) for i, x in enumerate(states)]
 
-    def _embed(self, unit: Unit) -> Partial:
+    def _seed_all_ranks_alike(self, unit: Unit, place: int) -> None:
+        """For a user's embedding or head, which draws outside the exchanges."""
+        if not self.builtin:
+            seed_dropout(unit.ids.device, seed_of(unit.seed, place, self.decoder.group.size))
+
+    def _embed(self, unit: Unit, history: History, chain: Sequence[Unit]) -> Partial:
+        if self.own_embedding:
+            self._seed_all_ranks_alike(unit, 0)
+            return self.embeddings.setdefault(history, ChainEmbedding(self.model, chain)).of(unit)
         # Each unit has a backward pass of its own, in which a dense gradient would cost the whole table.
         with lent([Loan(self.model.embedding, "sparse", True)] if self.gradients else []):
             return self.model.embed(unit.ids, unit.slices)

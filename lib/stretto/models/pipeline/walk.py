@@ -10,6 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed import ProcessGroup
 
 from stretto.comm.pipe import Pipe
+from stretto.errors import StrettoError
 from stretto.models.pipeline.stage import StageResult, StageRunner
 from stretto.models.pipeline.units import Unit
 from stretto.overlap.gradients import Task, WeightGradients
@@ -37,6 +38,11 @@ class ForwardWalk:
 
     def __init__(self, route: Route, runner: StageRunner, units: Sequence[Unit]) -> None:
         self.route, self.runner, self.units, self.pipe = route, runner, units, Pipe(route.group)
+        if len(runner.parts) != route.stages[-1].parts.stop:
+            raise StrettoError(
+                "The model's number of blocks or steps has changed since it was cut into stages. "
+                "Keep both fixed, and let a step that is to be skipped return zeros."
+            )
         chains = chains_of([unit.slices[0].reads_past for unit in units])
         self.chains = {unit: chain for chain in chains for unit in chain}
         self.histories: dict[tuple[range, int], StoredHistory] = {}  # by chain and stage
@@ -69,7 +75,8 @@ class ForwardWalk:
 
     def _run_stage(self, action: Action, stream: Tensor | None) -> StageResult:
         parts, unit = self.route.stages[action.stage].parts, self.units[action.unit]
-        result = self.runner.forward(parts, unit, stream, self._history(action))
+        chain = [self.units[each] for each in self.chains[action.unit]]
+        result = self.runner.forward(parts, unit, stream, self._history(action), chain)
         if not torch.is_grad_enabled():
             unit.forget_tables()
         return result
