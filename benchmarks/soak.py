@@ -65,9 +65,12 @@ def torment(job, run_dir, ranks, kills, chance):
     return tally
 
 
-def soak(folder, kills, ranks=2, seed=0, overrides=()):
+def soak(folder, kills, ranks=2, pp=1, seed=0, overrides=()):
     """Returns the tally of kills, and whether the result is that of an undisturbed run."""
-    overrides = [f"train.steps={STEPS_PER_KILL * (kills + 1)}", *overrides]
+    layout = [f"parallel.pp={pp}", f"parallel.tp={min(ranks // pp, 2)}"]
+    if pp > 1:  # four rows in two slices each, so that a kill finds transfers under way
+        layout.append("train.micro_batch=1")
+    overrides = [f"train.steps={STEPS_PER_KILL * (kills + 1)}", *layout, *overrides]
     for name, count in (("calm", 0), ("killed", kills)):
         job = start(folder / name, ranks, count, overrides)  # exactly one restart for each kill
         try:
@@ -84,6 +87,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--pp", type=int, default=1, help="pipeline ranks; the others form TP groups of two")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("overrides", nargs="*", help="for stretto.train, such as parallel.zero=3")
     options = parser.parse_args()
