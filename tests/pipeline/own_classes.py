@@ -195,10 +195,6 @@ def draws(model):
     model.decoder.norm.register_forward_hook(lambda _, arguments, y: F.dropout(y, 0.3))
 
 
-def on_meta(model):
-    model.swap("feed_forward", lambda _: torch.nn.Linear(model.width, model.width, device="meta"))
-
-
 def keeping_state(model):
     """Each layer counts its tokens, and the last one does so in a frozen weight as well."""
 
@@ -208,6 +204,7 @@ def keeping_state(model):
             self.seen.data += len(x)
         return x
 
+    model.swap("feed_forward", lambda _: torch.nn.Linear(model.width, model.width, device="meta"))
     wrap(model, before)
     for block in model.decoder.blocks:
         block.feed_forward.register_buffer("tokens", torch.zeros((), dtype=torch.long))

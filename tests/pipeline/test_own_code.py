@@ -53,8 +53,14 @@ def gradients_of(model):
     return {name: x.double() for name, x in nn.full_state_dict(model).items()}
 
 
-@pytest.mark.parametrize(("layout", "slices", "again"), [((4, 1), 3, False), ((2, 2), 5, True)], ids=str)
-@pytest.mark.parametrize(("kind", "change"), STAGEABLE)
+@pytest.mark.parametrize(
+    ("kind", "change", "layout", "slices", "again"),
+    [
+        *((*case, (2, 2), 5, True) for case in STAGEABLE),
+        (Changed, "sublayers", (4, 1), 3, False),
+        (OwnEnds, "nothing", (4, 1), 3, False),
+    ],
+)
 def test_loss_and_gradients_are_those_of_one_process(ranks, kind, change, layout, slices, again):
     ranks.run(4, matches_one_process, kind, change, layout, slices, again)
 

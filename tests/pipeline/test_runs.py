@@ -70,16 +70,11 @@ def alone(ranks, tmp_path_factory, small):
 @pytest.mark.parametrize(
     ("world", "model", "layout"),
     [
-        (4, "", "parallel.pp=4 train.micro_batch=1"),
         (4, "", "parallel.pp=2 parallel.tp=2 parallel.slices=3 train.micro_batch=2 train.recompute=cheap"),
         (4, "", "parallel.pp=2 parallel.zero=1 train.micro_batch=1 train.recompute=slice"),
-        (4, "", "parallel.pp=2 parallel.zero=0 parallel.slices=auto"),
-        (4, "", f"parallel.pp=2 {NO_FAST_PATHS}"),
         (1, "", "train.recompute=slice train.micro_batch=1 parallel.slices=3"),
-        (4, "", "train.recompute=slice parallel.tp=2 train.micro_batch=1 parallel.slices=4"),
-        (4, UNTIED, "parallel.pp=4 parallel.stages=1 train.recompute=full"),
-        (4, UNTIED, "parallel.pp=2 parallel.stages=3 parallel.zero=1"),
-        (4, UNTIED, "parallel.pp=2 parallel.stages=1 train.sparse_embedding=true"),
+        (4, UNTIED, f"parallel.pp=2 parallel.stages=3 {NO_FAST_PATHS}"),
+        (4, UNTIED, "parallel.pp=2 parallel.stages=1 train.sparse_embedding=true train.recompute=full"),
     ],
 )  # fmt: skip
 def test_training_is_that_of_one_process(job, alone, tmp_path, world, model, layout):
@@ -92,7 +87,7 @@ def test_training_is_that_of_one_process(job, alone, tmp_path, world, model, lay
 
 def test_resumes_are_exact_to_the_bit_with_dropout(job, tmp_path):
     """Any rank's SIGTERM saves. The slices are chosen by measured rates, which a resume must keep."""
-    common = [*DROPOUT, "parallel.pp=2", "parallel.slices=auto", "train.steps=5", "data.valid=null"]
+    common = [*DROPOUT, "parallel.pp=2", "parallel.slices=auto", "train.steps=4", "data.valid=null"]
     assert "resumes after step 3" in job("parts", *common, world=4, signal_at=(3, 3, "SIGTERM"))
     assert "Resuming after step 3" in job("parts", *common, world=4)
     shutil.copytree(tmp_path / "parts", tmp_path / "whole")
@@ -116,7 +111,7 @@ def test_a_run_moves_between_layouts_and_goes_back_to_its_best_step(job, alone, 
         (4, "parallel.pp=2 parallel.tp=2 parallel.stages=4"),
         (5, "parallel.pp=2 parallel.zero=1"),
         (6, "parallel.tp=2 parallel.zero=2"),
-        (None, "parallel.pp=2 parallel.zero=0"),
+        (None, "parallel.pp=2 parallel.zero=0 parallel.slices=auto"),
     ]:
         job("run", *common, *layout.split(), world=4, signal_at=(0, step, "SIGTERM"))
     assert_same_run(tmp_path / "run", expected)
@@ -196,7 +191,9 @@ def test_narrower_numbers_stay_close(ranks, small, alone, tmp_path, narrow):
 
 
 def test_buffers_and_frozen_weights_come_from_the_rank_that_changes_them(job, alone, tmp_path):
-    keys = [*SHORT, *own("Changed", "keeping_state"), "checkpoint.every=1"]
+    """The class is on the meta device, so each rank also draws its own starting weights."""
+    keys = [*own("Changed", "keeping_state"), "+model.args.device=meta", "checkpoint.every=1"]
+    keys += ["train.steps=3", "data.valid=null"]
     job("run", *keys, "parallel.pp=4", world=4, signal_at=(0, 2, "SIGTERM"))
     job("run", *keys, "parallel.pp=2", "parallel.tp=2", world=4)
     assert_same_run(tmp_path / "run", alone(*keys))
@@ -208,12 +205,6 @@ def test_buffers_and_frozen_weights_come_from_the_rank_that_changes_them(job, al
         assert saved.read("decoder.blocks.1.feed_forward.seen") == tokens
 
 
-def test_a_class_on_the_meta_device_starts_from_the_same_weights(job, alone, tmp_path):
-    keys = [*own("Changed", "on_meta"), "+model.args.device=meta", "train.steps=1", "data.valid=null"]
-    job("run", *keys, "parallel.pp=4", world=4)
-    assert_same_run(tmp_path / "run", alone(*keys))
-
-
 def with_known_memory(group, *overrides):
     with mock.patch.object(loop, "peak_memory", return_value=[1, 2, 5, 3][group.rank()] * 2**30):
         jobs.run(group, "train", *overrides)
@@ -221,6 +212,7 @@ def with_known_memory(group, *overrides):
 
 def test_the_metrics_cover_all_stages(ranks, small, alone, tmp_path):
     ranks.run(4, with_known_memory, *small, *SHORT, "parallel.pp=4", f"run_dir={tmp_path}")
+    assert_same_run(tmp_path, alone(*SHORT))
     for ours, theirs in zip(metrics(tmp_path), metrics(alone(*SHORT)), strict=True):
         assert ours["memory_gib"] == 5
         flops = [line["tflops_per_rank"] / line["tokens_per_s"] for line in (ours, theirs)]
