@@ -22,9 +22,9 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 
 
 def always_onednn():
-    """On any processor and at any size, with several blocks to a weight gradient."""
+    """On any processor and at any size, with several blocks to a weight gradient, by either kernel."""
     return mock.patch.multiple(
-        cpu_matmul, MKL_IS_SLOW=True, FEWEST_ROWS=1, LEAST_WORK=1, FEWEST_TERMS=1, _BLOCK=1
+        cpu_matmul, MKL_IS_SLOW=True, FEWEST_ROWS=1, LEAST_WORK=1, FEWEST_TERMS=1, MANY_TERMS=6, _BLOCK=1
     )
 
 

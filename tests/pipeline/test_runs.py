@@ -85,6 +85,19 @@ def test_training_is_that_of_one_process(job, alone, tmp_path, world, model, lay
     assert_same_run(tmp_path / "run", expected)
 
 
+def in_rounds(group, *overrides):
+    with mock.patch("stretto.planning.pipeline.LONGEST", 16):
+        return jobs.run(group, "train", *overrides)
+
+
+def test_a_very_long_step_repeats_a_shorter_schedule(ranks, small, alone, tmp_path):
+    layout = "parallel.pp=2 parallel.stages=2 parallel.slices=2 train.micro_batch=1 profile=true"
+    outputs = ranks.run(4, in_rounds, *small, *SHORT, *layout.split(), f"run_dir={tmp_path}")
+    assert "3 micro-batches of 1 row" in outputs[0]
+    assert "2 micro-batches as planned" in (tmp_path / "profile/schedule.svg").read_text()
+    assert_same_run(tmp_path, alone(*SHORT))
+
+
 def test_resumes_are_exact_to_the_bit_with_dropout(job, tmp_path):
     """Any rank's SIGTERM saves. The slices are chosen by measured rates, which a resume must keep."""
     common = [*DROPOUT, "parallel.pp=2", "parallel.slices=auto", "train.steps=4", "data.valid=null"]

@@ -49,6 +49,7 @@ class _Bench:
         self.factory: dict[str, Any] = {"device": mesh.device, "dtype": plan.dtype}
         self.generator = torch.Generator(mesh.device)
 
+    @torch.no_grad()  # as in backward, which has other kernels
     def matmul_rate(self, tokens: int) -> float:
         """Of the feed-forward network's first layer: forward, and both of its gradients."""
         assert self.shape.ffn_size

@@ -23,9 +23,12 @@ if TYPE_CHECKING:
 STAGES = (1, 2, 4)  # on a rank, that `parallel.stages=auto` chooses from
 MOST_SLICES = 1024
 TIE = 1.01  # predictions this close count as equal, and less memory decides
-PATIENCE = (0.0, 0.5)  # the scheduler is run with each, on steps of up to `SHORT` units times stages
-SHORT = 2000
 SIMULATED = 6  # candidates at most
+PATIENCE = (0.0, 0.5)  # the scheduler is run with each, if the step is short
+# These bound the time and memory of planning. They count units times stages.
+SHORT = 2_000
+LONG = 10_000  # candidates with more in one micro-batch are compared without a simulation
+LONGEST = 250_000  # a step with more repeats a shorter schedule
 SPARE = 0.75  # the share of a device's free memory that may buy speed; the estimate is not exact
 
 
@@ -37,6 +40,7 @@ class PipelinePlan:
     timeline: Timeline
     memory: Sequence[dict[str, float]]  # bytes at each rank's peak, by what they hold
     rates: Rates  # that it was made for
+    micro_batches: int | None = None  # in the timeline, if a step has more
 
 
 def with_pipeline(config: TrainConfig, model: ModelFacts, plan: "Plan", rates: Rates) -> "Plan":
@@ -169,8 +173,7 @@ class _Candidate:
     @cached_property
     def guess(self) -> float:
         """About the least seconds that a step can take, without a simulation."""
-        budgets, count = self._budgets(math.inf), self.costs.plan.micro_batches
-        return max(self.one.least_seconds(rank, budgets[rank], count) for rank in self.ranks)
+        return self._least_seconds(math.inf)
 
     def pipeline(self) -> PipelinePlan:
         """With the least room for further units in flight that costs no time."""
@@ -178,12 +181,16 @@ class _Candidate:
         if self.fits:
             enough, ladder = TIE * self.predict(math.inf), [0.0, *(1.4**n for n in range(22)), math.inf]
             units = ladder[bisect.bisect(ladder[:-1], False, key=lambda room: self.predict(room) <= enough)]
-        timeline = self._schedule(costs.workload(self.stages, costs.plan.micro_batches), units)
+        count = costs.plan.micro_batches
+        rounds = math.ceil(count / max(LONGEST // self._size(self.one), 1))
+        in_round = math.ceil(count / rounds)
+        timeline = self._schedule(costs.workload(self.stages, in_round), units)
         memory = [
             needs | {"activations": needs["activations"] + peak}
             for needs, peak in zip(self.fixed, timeline.peaks, strict=True)
         ]
-        return PipelinePlan(self.stages, costs.plan.slices, costs.horizon, timeline, memory, costs.rates)
+        plan = PipelinePlan(self.stages, costs.plan.slices, costs.horizon, timeline, memory, costs.rates)
+        return replace(plan, micro_batches=in_round) if rounds > 1 else plan
 
     def _settle(self, stages: list[Stage]) -> None:
         self.stages, self.one = stages, self.costs.workload(stages, 1)
@@ -201,18 +208,26 @@ class _Candidate:
             for needs, floor in zip(self.fixed, self.floors, strict=True)
         ]
 
+    def _size(self, workload: Workload) -> int:
+        return len(workload.work) * len(self.stages)
+
+    def _least_seconds(self, units: float) -> float:
+        return self.one.least_seconds(self._budgets(units), self.costs.plan.micro_batches)
+
     def _schedule(self, workload: Workload, units: float) -> Timeline:
         budgets = self._budgets(units)
-        tried = PATIENCE if len(workload.work) * len(self.stages) <= SHORT else PATIENCE[:1]
+        tried = PATIENCE if self._size(workload) <= SHORT else PATIENCE[:1]
         return min((schedule(workload, budgets, each) for each in tried), key=lambda found: found.seconds)
 
     def predict(self, units: float) -> float:
         """The seconds of a step. A long one is extrapolated from two that reach the steady state."""
         count = self.costs.plan.micro_batches
+        if self._size(self.one) > LONG:
+            return self._least_seconds(units)
         steady = math.ceil(4 * len(self.ranks) / len(self.one.work))
         if count <= 3 * steady:
             return self._schedule(self.costs.workload(self.stages, count), units).seconds
         short, long = (
             self._schedule(self.costs.workload(self.stages, n * steady), units).seconds for n in (1, 2)
         )
-        return long + (long - short) * (count / steady - 2)
+        return max(long + (long - short) * (count / steady - 2), self._least_seconds(units))

@@ -30,5 +30,6 @@ def traced(steps: Iterator[int], count: int, path: Path) -> Iterator[int]:
 
 def draw_schedule(plan: PipelinePlan, path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
-    caption = f"One step as planned: {plan.timeline.seconds:.3g} s, with {plan.timeline.bubble:.0%} idle"
+    covered = f"{plan.micro_batches} micro-batches" if plan.micro_batches else "One step"
+    caption = f"{covered} as planned: {plan.timeline.seconds:.3g} s, with {plan.timeline.bubble:.0%} idle"
     write_text(path, drawing(plan.timeline.actions, plan.stages, caption))

@@ -62,8 +62,8 @@ class Pipeline:
     ) -> Tensor:
         """Add the gradient of `gradients.scale` times the summed loss to the sums, and return that product.
 
-        `actions` are a schedule for these batches. `before_forward` is told which parameters are about to be
-        read, and `on_complete` each one whose sum has its last gradient.
+        `actions` are a schedule for these batches, or for more. `before_forward` is told which parameters are
+        about to be read, and `on_complete` each one whose sum has its last gradient.
         """
         decoder = self.model.decoder
         if not self.builtin:

@@ -50,7 +50,9 @@ class ForwardWalk:
         self.total = route.stream.new_zeros((), dtype=torch.promote_types(route.stream.dtype, torch.float32))
 
     def run(self, actions: Sequence[Action]) -> Tensor:
+        """Without its later chains, a schedule is one for the earlier."""
         stages, rank = self.route.stages, self.route.rank
+        actions = [action for action in actions if action.unit < len(self.units)]
         assert sum(action.kind is Kind.LOSS for action in actions) == len(self.units)
         for action in actions:
             source, destination = stages[action.stage].rank, action.destination(len(stages))
@@ -205,6 +207,9 @@ class TrainingWalk(ForwardWalk):
 
     def _backward(self, action: Action) -> None:
         key, chain = (action.unit, action.stage), self.chains[action.unit]
+        # A schedule for other cuts would leave out the gradients of some keys and values.
+        done_in_chain = len(self.units) - self.backwards_left[action.stage] - chain[0]
+        assert action.unit == chain[-1] - done_in_chain
         graph = self.graphs.pop(key)
         self._run_graph(graph, self._take(action))
         if action.stage:

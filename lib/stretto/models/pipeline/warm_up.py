@@ -35,6 +35,6 @@ def warm_up(pipeline: Pipeline, batch: Inputs, actions: Sequence[Action], gradie
     runner, watcher = StageRunner(pipeline.model, gradients), Watcher(lambda _: None, lambda _: None)
     walk = TrainingWalk(pipeline.route(), runner, units, gradients, watcher)
     walk.pipe = _NoPipe(None)
-    walk.run([action for action in actions if action.unit < len(units)])
+    walk.run(actions)
     for total in gradients.sums.values():
         total.zero_()

@@ -14,7 +14,8 @@ MKL_IS_SLOW = (
 )
 
 # Below these, oneDNN costs more than it gains: rows, multiplications, and rows for a weight gradient.
-FEWEST_ROWS, LEAST_WORK, FEWEST_TERMS = 4, 1 << 22, 512
+FEWEST_ROWS, LEAST_WORK, FEWEST_TERMS = 4, 1 << 22, 64
+MANY_TERMS = 512  # from so many rows on, to transpose a gradient costs more than a convolution does
 _BLOCK = 1 << 18  # elements of a result that are made and passed on within the cache
 
 
@@ -59,7 +60,12 @@ def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor, overwrite: bool
     rows = _rows_in_cache(x.shape[1])
     x = x.contiguous()
     for part, columns in zip(total.split(rows), grad.split(rows, 1), strict=True):
-        found = _as_convolution(columns.contiguous(), x) if onednn else columns.T @ x
+        if not onednn:
+            found = columns.T @ x
+        elif len(x) < MANY_TERMS:
+            found = _onednn_linear(columns.T, x.T, None)
+        else:
+            found = _as_convolution(columns.contiguous(), x)
         (part.copy_ if overwrite else part.add_)(found)
 
 

@@ -76,24 +76,26 @@ class Workload:
         growth = max((work.factors - work.kept - work.recomputed for work in works), default=0.0)
         return sum(map(self.chain_bytes, stages)) + recomputed + max(growth, 0.0)
 
-    def least_seconds(self, rank: int, budget: float, repeats: int) -> float:
-        """A rough floor on the time that this rank needs for so many `repeats` of the workload.
+    def least_seconds(self, budgets: Sequence[float], repeats: int) -> float:
+        """A rough floor on the time that so many `repeats` of the workload take.
 
-        The rank must wait for its first unit, and do its work. And each unit takes up some of the budget for
-        as long as it is in this and later stages, forward and backward.
+        Each rank must wait for its first unit, and do its work. And each unit takes up some of a rank's
+        budget for as long as it is in that stage and the later ones, forward and backward.
         """
-        stages, work, occupied = self.stages_of(rank), 0.0, 0.0
+        work, occupied = [0.0] * len(budgets), [0.0] * len(budgets)
         for unit, loss, wire in zip(self.work, self.loss, self.wire, strict=True):
-            work += loss * (rank == self.ranks[-1])
-            ahead = list(
-                itertools.accumulate(each.forward + each.backward + 2 * wire for each in reversed(unit))
-            )
-            for stage in stages:
-                own = unit[stage]
-                work += own.forward + own.recompute + own.backward + own.weights
-                occupied += own.kept * (ahead[-1 - stage] + loss) * _QUEUEING
-        wait = sum(each.forward for each in self.work[0][: stages[0]])
-        return max(wait + repeats * work, (repeats - 1) * occupied / budget)
+            work[self.ranks[-1]] += loss
+            under_way = loss
+            for rank, own in zip(reversed(self.ranks), reversed(unit), strict=True):
+                under_way += own.forward + own.backward + 2 * wire
+                work[rank] += own.forward + own.recompute + own.backward + own.weights
+                occupied[rank] += own.kept * under_way * _QUEUEING
+        firsts = (self.ranks.index(rank) for rank in range(len(budgets)))
+        waits = [sum(own.forward for own in self.work[0][:first]) for first in firsts]
+        return max(
+            max(wait + repeats * seconds, (repeats - 1) * held / budget)
+            for wait, seconds, held, budget in zip(waits, work, occupied, budgets, strict=True)
+        )
 
 
 def units_of(slices: int, tp: int) -> list[range]:

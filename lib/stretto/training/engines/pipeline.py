@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -20,13 +21,13 @@ PASSES_IN_A_STEP = 3  # forward and backward take about as long as so many forwa
 
 
 class PipelineEngine(FlatEngine):
-    """All micro-batches of a step run as one schedule, and the update follows when that has ended."""
+    """A step's micro-batches run as one schedule, or as several if they are very many."""
 
     def __init__(
         self, plan: PipelinePlan, model: nn.Module, fill: Fill, mesh: Mesh, *arguments: Any, **options: Any
     ) -> None:
         self.pipeline, self.actions = Pipeline(model, plan.stages, mesh.pp_group), plan.timeline.actions
-        decoder = self.pipeline.model.decoder
+        self.in_schedule, decoder = plan.micro_batches, self.pipeline.model.decoder
         decoder.slices, decoder.horizon = plan.slices, plan.horizon  # to cut rows as the schedule assumes
         super().__init__(model, fill, mesh, *arguments, **options, held=self.pipeline.held)
         self.needs_warm_up = bool(mesh.pp > 1 and decoder.backend and self.builtin)
@@ -48,15 +49,25 @@ class PipelineEngine(FlatEngine):
             if reducer and self.overlap_reduction:
                 reducer.arrived(parameter)
 
-        loss = self.pipeline.add_gradients(
-            self._prepared(batches), self.actions, self.gradients, seeds, self._wait_for, on_complete
-        )
+        size, losses = self.in_schedule or len(batches), []
+        for start in range(0, len(batches), size):
+            own, is_last = slice(start, start + size), start + size >= len(batches)
+            losses.append(
+                self.pipeline.add_gradients(
+                    self._prepared(batches[own]),
+                    self.actions,
+                    self.gradients,
+                    seeds and seeds[own],
+                    self._wait_for,
+                    on_complete if is_last else lambda parameter: None,
+                )
+            )
         if reducer:
             reducer.finish()
         self.stale = False
         if self.rows:
             self.rows.reduce(batch.ids for batch in batches)
-        return loss
+        return torch.stack(losses).sum()
 
     def evaluate(self, batch: Batch) -> Tensor:
         return self.evaluate_all([batch])
