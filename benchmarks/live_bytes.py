@@ -1,9 +1,10 @@
-"""The bytes of live tensors on each rank, through real steps of the trainer's engine on CPUs."""
+"""The bytes of live tensors on a CPU rank, as `torch.cuda.memory_allocated` has them for a GPU."""
 
+import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from unittest import mock
 
 import torch
@@ -33,24 +34,62 @@ class LiveBytes(DispatchMode):
         self.sizes: dict[int, tuple[int, Any]] = {}  # by the storage's id, with the reference that watches it
         self.now = self.peak = 0
 
+    @contextmanager
+    def watching(self) -> Iterator[Self]:
+        """The mode, and what no mode sees: exchanges on other threads, and storages that FSDP2 resizes."""
+        resize = torch.UntypedStorage.resize_
+
+        def counted_resize(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+            resize(storage, size)
+            self._count(storage)
+            return storage
+
+        with (
+            _exchanges_on_this_thread(),
+            mock.patch.object(torch.UntypedStorage, "resize_", counted_resize),
+            self,
+        ):
+            yield self
+
+    def count_existing(self) -> None:
+        """Add the tensors that Python holds now, and their gradients."""
+        gc.unfreeze()  # or the collector would not list what a job has frozen
+        gc.collect()
+        for x in gc.get_objects():
+            if issubclass(type(x), Tensor):
+                self._count_tensor(x)
+                self._count_tensor(x.grad if x.is_leaf else None)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not all(map(_is_plain, types)):  # a DTensor's operators come back as those of its local tensor
+            return NotImplemented
         if op.namespace == "stretto":
             with self:
                 return op.redispatch(_KERNEL, *args, **kwargs or {})
         result = op(*args, **kwargs or {})
         for x in result if isinstance(result, list | tuple) else [result]:
-            if isinstance(x, Tensor) and x.is_cpu:
-                self._count((x._values() if x.is_sparse else x).untyped_storage())
+            self._count_tensor(x)
         return result
 
+    def _count_tensor(self, x: object) -> None:
+        if isinstance(x, Tensor) and _is_plain(type(x)) and x.is_cpu:
+            self._count((x._values() if x.is_sparse else x).untyped_storage())
+
     def _count(self, storage: torch.UntypedStorage) -> None:
-        if (key := id(storage)) not in self.sizes:
-            self.sizes[key] = storage.nbytes(), weakref.ref(storage, lambda _: self._forget(key))
-            self.now += storage.nbytes()
-            self.peak = max(self.peak, self.now)
+        key, size = id(storage), storage.nbytes()
+        before, watcher = self.sizes.get(key) or (0, weakref.ref(storage, lambda _: self._forget(key)))
+        self.sizes[key] = size, watcher
+        self.now += size - before
+        self.peak = max(self.peak, self.now)
 
     def _forget(self, key: int) -> None:
-        self.now -= self.sizes.pop(key)[0]
+        size, _ = self.sizes.pop(key)
+        self.now -= size
+
+
+def _is_plain(kind: type[Tensor]) -> bool:
+    """Other tensors, such as DTensors and fake ones, have no memory of their own."""
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 class StepBytes(NamedTuple):
@@ -69,7 +108,7 @@ def measure_step(config: TrainConfig, facts: ModelFacts, plan: Plan, mesh: Mesh)
     assert seq_len
     model = facts.blueprint.build(mesh.tp_group, **model_options(config, facts, plan))
     fill = facts.blueprint.start(model, 0)
-    with kernels_of(plan), _exchanges_on_this_thread(), LiveBytes() as live:
+    with kernels_of(plan), LiveBytes().watching() as live:
         engine = build_engine(model, fill, mesh, config.optim, **engine_options(plan))
         ids = torch.randint(shape.vocab_size, (plan.micro_batch, seq_len), generator=torch.Generator())
         batches = [Batch(ids, ids, torch.arange(0, ids.numel() + 1, seq_len))] * plan.micro_batches

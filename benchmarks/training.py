@@ -5,6 +5,7 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from typing import TextIO
 
 import torch.distributed as dist
 
@@ -12,10 +13,10 @@ from stretto.comm.mesh import gather
 from stretto.train import command
 
 
-def train(overrides: str) -> list[dict[str, float]]:
+def train(overrides: str, output: TextIO | None = None) -> list[dict[str, float]]:
     """Run a fresh job on all ranks of this machine's world, and return the lines of its metrics.jsonl."""
-    # Standard output is kept for the benchmark's tables.
-    with tempfile.TemporaryDirectory() as own, contextlib.redirect_stdout(sys.stderr):
+    # It prints to `output` or to standard error. Standard output is kept for the benchmark's tables.
+    with tempfile.TemporaryDirectory() as own, contextlib.redirect_stdout(output or sys.stderr):
         folder = Path(gather(own, dist.group.WORLD)[0])
         quiet = ["log.tensorboard=false", "log.sample_tokens=0"]
         command([*overrides.split(), *quiet, f"run_dir={folder}"])

@@ -2,22 +2,23 @@
 
     sudo python -m benchmarks.layouts
     sudo python -m benchmarks.layouts --cases 8x8k:rows=64:link=2.5 --contenders peers stretto:parallel.pp=8
+    sudo python -m benchmarks.layouts --cases 8x8k:gib=24 --contenders ours
     python -m benchmarks.layouts --report
 
-It needs root, iproute2, g++ and the machine to itself. Each result is added to a file as it comes, and the
-tables show all that the file holds.
+It needs root, iproute2 and the machine to itself. Each result is added to a file as it comes, and the
+tables show all that the file holds. With gib, Stretto plans for cards of that size, and joins the table of
+the same case without it.
 """
 
 import argparse
 import os
 import sys
-import tempfile
 from dataclasses import fields
 from pathlib import Path
 
 import torch.distributed as dist
 
-from benchmarks.layouts import contenders, native
+from benchmarks.layouts import contenders
 from benchmarks.layouts.cases import CASES, Case, parse_case
 from benchmarks.layouts.race import Race
 from benchmarks.layouts.report import report
@@ -44,9 +45,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--contenders", nargs="+", default=["peers", "ours"], help="see below")
     parser.add_argument("--steps", type=int, default=2, help="timed steps of each contender")
     parser.add_argument("--count-host", action="store_true", help="give no credit for the host's time")
+    parser.add_argument("--no-memory", action="store_true", help="skip the last step, which measures memory")
     parser.add_argument("--results", type=Path, default=Path("runs/layouts.jsonl"))
     parser.add_argument("--report", action="store_true", help="run nothing, and print the tables")
-    parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)  # only the ranks get it
+    parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     try:
         for name in options.cases:
@@ -70,18 +72,18 @@ def launch(options: argparse.Namespace, arguments: list[str]) -> None:
         case = parse_case(name)
         machines.setdefault((case.is_scaled, case.ranks, case.nodes), []).append(name)
     options.results.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        native.build(Path(scratch))
-        for (scaled, ranks, nodes), cases in machines.items():
-            with switched_namespaces(ranks, nodes) if scaled else namespaces.joined_namespaces() as names:
-                command = ["-m", "benchmarks.layouts", *arguments, "--scratch", scratch, "--cases", *cases]
-                preload = {"LD_PRELOAD": str(Path(scratch, native.BACKOFF))} if scaled else {}
-                namespaces.run_ranks(names, command, ranks, nodes, DS_ACCELERATOR="cpu", **preload)
+    for (scaled, ranks, nodes), cases in machines.items():
+        # The ranks inherit this. Where they share cores, Gloo's socket thread would otherwise preempt the
+        # holder of a lock and then spin on it, which makes a message milliseconds late.
+        os.sched_setscheduler(0, os.SCHED_BATCH if scaled else os.SCHED_OTHER, os.sched_param(0))
+        with switched_namespaces(ranks, nodes) if scaled else namespaces.joined_namespaces() as names:
+            command = ["-m", "benchmarks.layouts", *arguments, "--as-rank", "--cases", *cases]
+            namespaces.run_ranks(names, command, ranks, nodes, DS_ACCELERATOR="cpu")
 
 
 def main(arguments: list[str]) -> None:
     options = parse(arguments)
-    if options.scratch:
+    if options.as_rank:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is kept for the tables
         race = Race(options, parse_case(options.cases[0]).is_scaled)
         for name in options.cases:

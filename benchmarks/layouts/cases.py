@@ -1,6 +1,7 @@
 """What is trained, and where. A name may change a case's fields, as in `8x8k:rows=64:link=2.5`."""
 
 from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 from benchmarks.data_parallel import LLAMA
 from benchmarks.layouts.charges import causal_pairs
@@ -9,7 +10,7 @@ from stretto.nn.costs import ATTENTION_BACKWARD
 
 SHRINK = 32  # of widths, vocabulary and row length: arithmetic shrinks by its cube, and bytes by its square
 CARD_FLOPS = 150e12
-WIDER = 2  # the scale model's fp32 stands for bf16
+WIDER = 2  # the scale model's fp32 stands for bf16, in activations and in all that is sent, gradients too
 
 
 def _llama(hidden: int, layers: int, heads: int, ffn: int, tied: bool = False) -> GPTConfig:
@@ -26,6 +27,14 @@ MODELS = {
 }
 
 
+class Memory(NamedTuple):
+    """Bytes of one rank's tensors."""
+
+    peak: float
+    state: float  # weights, gradients and Adam's moments, all in fp32
+    real_state: float  # the same parameters' in mixed precision
+
+
 @dataclass(frozen=True)
 class Case:
     """Sizes and links are those of the real job. With `gflops`, a scale model stands for it."""
@@ -39,6 +48,12 @@ class Case:
     network: float = 0.0  # GB/s in each direction, for each node; 0 is no limit
     gflops: float = 2.0  # of each rank of the scale model; 0 for real cores at their own speed
     wire_ratio: float = 0.0  # in place of `link`: the rate at which TP's wire time is this times its compute
+    gib: float = 0.0  # of each card, for Stretto to plan with; 0 is this machine's memory
+
+    @property
+    def on_any_card(self) -> "Case":
+        """What the peers run, since they plan nothing. Results are compared within it."""
+        return replace(self, gib=0.0)
 
     @property
     def is_scaled(self) -> bool:
@@ -72,9 +87,9 @@ class Case:
         """The bytes a second that stand for a link of `real` GB/s."""
         return real * 1e9 * (WIDER / SHRINK**2 / self.slowdown if self.is_scaled else 1) or None
 
-    def real_bytes(self, peak: int, state: int) -> float:
-        """Memory on real cards, where the `state` stays in fp32 and the rest of the `peak` is in bf16."""
-        return SHRINK**2 * (state + (peak - state) / WIDER)
+    def real_bytes(self, memory: Memory) -> float:
+        """On real cards, where all but the training state is in bf16."""
+        return SHRINK**2 * (memory.real_state + (memory.peak - memory.state) / WIDER)
 
     def matmul_flops(self) -> dict[str, int]:
         """Of one row's forward pass, for each kind of sublayer. A row's last token has no target."""
@@ -124,6 +139,11 @@ CASES = {
 }
 
 
+def without_card(name: str) -> str:
+    """The name of the case's `on_any_card`."""
+    return ":".join(word for word in name.split(":") if not word.startswith("gib="))
+
+
 def parse_case(name: str) -> Case:
     """Raises a ValueError that says what is wrong with the name."""
     base, *changes = name.split(":")
@@ -140,4 +160,6 @@ def parse_case(name: str) -> Case:
         raise ValueError(f"{name} needs a row of two tokens or more, and two ranks or more in equal nodes.")
     if not case.is_scaled and (case.ranks, case.nodes) != (2, 1):
         raise ValueError(f"{name}: real cores come as two ranks on one link.")
+    if case.gib < 0 or (case.gib and not case.is_scaled):
+        raise ValueError(f"{name}: gib is the size of a card in the scale model, such as 8x8k:gib=24.")
     return case

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import stretto.ops.attention  # noqa: F401 (it defines two of the ops)
 from stretto.nn.costs import ATTENTION_BACKWARD
+from stretto.ops.attention import attention_op, backward_op
+from stretto.ops.cpu import attention as cpu_attention
 
 Arguments = dict[str, Any]  # by the names in the op's schema; those left at their defaults are missing
 Hold = Callable[[float, Callable[[], Any]], Any]  # runs a kernel that costs so many FLOPs
@@ -74,6 +75,12 @@ FLOPS: dict[str, Callable[[Arguments], float]] = {
     "aten::_scaled_dot_product_flash_attention_for_cpu": _flash_attention,
     "aten::_scaled_dot_product_flash_attention_for_cpu_backward": _backward_of(_flash_attention),
 }
+# Under a dispatch mode, torch runs whichever Python function was last registered for an op, even one that has
+# since been removed. So ops whose kernels are in Python have them swapped, and not overridden.
+_IN_PYTHON = {
+    "stretto::attention": (attention_op, cpu_attention.forward),
+    "stretto::attention_backward": (backward_op, cpu_attention.backward),
+}
 
 
 @contextlib.contextmanager
@@ -81,17 +88,17 @@ def charging(hold: Hold) -> Iterator[None]:
     """Inside, every kernel of the table runs through `hold`, on the CPU."""
     inside = False
 
-    def wrapped(op: Any, flops: Callable[[Arguments], float]) -> Callable[..., Any]:
-        kernel, names = torch.library.get_kernel(op, "CPU"), [each.name for each in op._schema.arguments]
-
-        def charged(keys: Any, *arguments: Any, **options: Any) -> Any:
+    def wrapped(
+        kernel: Callable[..., Any], names: list[str], flops: Callable[[Arguments], float]
+    ) -> Callable[..., Any]:
+        def charged(*arguments: Any, **options: Any) -> Any:
             nonlocal inside
             if inside:
-                return kernel.call_boxed(keys, *arguments, **options)
+                return kernel(*arguments, **options)
             inside = True
             try:
                 cost = flops(dict(zip(names, arguments, strict=False), **options))
-                return hold(cost, lambda: kernel.call_boxed(keys, *arguments, **options))
+                return hold(cost, lambda: kernel(*arguments, **options))
             finally:
                 inside = False
 
@@ -102,7 +109,14 @@ def charging(hold: Hold) -> Iterator[None]:
             space, _, qualified = name.partition("::")
             packet, _, overload = qualified.partition(".")
             op = getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
+            names = [argument.name for argument in op._schema.arguments]
+            if name in _IN_PYTHON:
+                definition, kernel = _IN_PYTHON[name]
+                definition.register_kernel("cpu", wrapped(kernel, names, flops))
+                cleanup.callback(definition.register_kernel, "cpu", kernel)
+                continue
+            charged = wrapped(torch.library.get_kernel(op, "CPU").call_boxed, ["keyset", *names], flops)
             library = cleanup.enter_context(torch.library._scoped_library(space, "IMPL"))
             with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-                library.impl(op, wrapped(op, flops), "CPU", with_keyset=True, allow_override=True)
+                library.impl(op, charged, "CPU", with_keyset=True, allow_override=True)
         yield

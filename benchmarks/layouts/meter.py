@@ -1,5 +1,6 @@
 """One way of measuring for all contenders, which only say where their steps begin and end."""
 
+import contextlib
 import gc
 import os
 import statistics
@@ -10,10 +11,11 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from benchmarks.layouts.memory import Memory
+from benchmarks.layouts.cases import Memory
 from benchmarks.layouts.pace import Pace
 from benchmarks.layouts.results import Measurement
 from benchmarks.links.link import Link
+from benchmarks.live_bytes import LiveBytes
 from stretto.comm.mesh import gather
 
 
@@ -33,42 +35,43 @@ def _machine_seconds() -> float:
 
 
 class Meter:
-    """Measures one job. Its first step is a warm-up with no limits, and `steps` timed ones end it.
+    """Measures one job. Its first step is a warm-up with no limits. Its timed steps are followed by one more
+    with no limits, which measures memory, because counting tensors slows the host.
 
     `limit(on)` sets the limits of the device and of the link. They also hold before the first step, for a
     job that times them to choose its layout.
     """
 
     def __init__(
-        self,
-        link: Link,
-        pace: Pace,
-        memory: Memory,
-        limit: Callable[[bool], None],
-        steps: int,
-        hide_host: bool,
+        self, link: Link, pace: Pace, limit: Callable[[bool], None], steps: int, hide_host: bool, memory: bool
     ) -> None:
-        self.link, self.pace, self.memory, self.limit = link, pace, memory, limit
-        self.steps, self.hide_host = steps, hide_host
+        self.link, self.pace, self.limit = link, pace, limit
+        self.steps, self.hide_host, self.measures_memory = steps, hide_host, memory
         self.marks: list[Counters] = []
-        self.peak = self.state = 0
-        gc.collect()
-        self.others = memory.live()  # the problem's own weights, and whatever earlier jobs left
+        self.live, self.watching = LiveBytes(), contextlib.ExitStack()
+        others = LiveBytes()
+        others.count_existing()
+        self.others = others.now  # the problem's own weights, and whatever earlier jobs left
         pace.hides_host = False
         limit(True)
 
-    def start(self) -> None:
-        """Call it before the first step."""
+    def count_steps(self, untimed: int) -> int:
+        """How many the job must run in all, if it starts with so many untimed ones. Call it first."""
+        self.last_timed = untimed + self.steps
+        return self.last_timed + self.measures_memory
+
+    def start(self, state: float, real_state: float) -> None:
+        """Call it before the first step, with those fields of `Memory`."""
+        self.states = state, real_state
         self.limit(False)
 
     def tick(self) -> None:
         """Call it after each update, while the gradients still exist."""
-        peak = self.memory.take_peak()
-        if self.marks:
-            self.peak, self.state = max(self.peak, peak - self.others), self.memory.live() - self.others
-        else:
+        if len(self.marks) == self.last_timed:
+            self.watching.close()
+            return
+        if not self.marks:
             gc.collect()
-            self.memory.take_peak()
             self.pace.hides_host = self.hide_host
             self.limit(True)
         self.pace.restart()
@@ -76,6 +79,10 @@ class Meter:
         self.marks.append(
             Counters(time.perf_counter(), self.pace.flops, self.pace.host, *clocks, self.link.sent())
         )
+        if len(self.marks) == self.last_timed and self.measures_memory:
+            self.limit(False)  # it waits for all ranks, so none is still being timed
+            self.live.count_existing()
+            self.watching.enter_context(self.live.watching())
 
     def measurement(self) -> Measurement:
         """Every rank calls it. The ranks meet in each update, so no barrier comes between timed steps."""
@@ -84,15 +91,14 @@ class Meter:
             *((last - first) / self.steps for first, last in zip(marks[0], marks[-1], strict=True))
         )
         seconds = [marks[step + 1].seconds - marks[step].seconds for step in range(self.steps)]
-        seconds, means, memory = zip(
-            *gather((seconds, mean, (self.peak, self.state)), dist.group.WORLD), strict=True
-        )
+        memory = Memory(self.live.peak - self.others, *self.states)
+        seconds, means, memories = zip(*gather((seconds, mean, memory), dist.group.WORLD), strict=True)
         return Measurement(
             seconds=[statistics.mean(ranks) for ranks in zip(*seconds, strict=True)],
             flops=sum(rank.flops for rank in means),
             host=max(rank.host for rank in means),
             cpu=sum(rank.cpu for rank in means),
             sent=max(rank.sent for rank in means),
-            memory=list(memory),
+            memory=list(memories) if self.measures_memory else [],
             machine=means[0].machine,
         )

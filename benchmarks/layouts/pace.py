@@ -4,6 +4,10 @@ A GPU's host runs ahead of the device, so its own work costs no time. Here one t
 that it shares with other ranks. So what it spends between kernels, running or waiting for a core, is
 credited against the next kernels' sleep, as is any oversleep. Waiting for another rank earns no credit,
 and uses up what there was: a device cannot make up for the time in which it had nothing to do.
+
+A device's kernels never overlap, so no step is shorter than its charges. But credit is not matched against a
+message's arrival: a kernel may be taken to have begun before its input came, and a late host sends late.
+Kernels that are not charged, such as norms and copies, count as the host's work.
 """
 
 import os

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import gc
 import os
 import sys
 import time
@@ -13,7 +12,6 @@ import torch.distributed as dist
 from benchmarks.layouts import contenders
 from benchmarks.layouts.cases import Case, parse_case
 from benchmarks.layouts.charges import charging
-from benchmarks.layouts.memory import Memory
 from benchmarks.layouts.meter import Meter
 from benchmarks.layouts.pace import Pace
 from benchmarks.layouts.problem import Problem
@@ -28,7 +26,7 @@ class Race:
     """Making one joins the ranks."""
 
     def __init__(self, options: argparse.Namespace, scaled: bool) -> None:
-        self.options, self.memory, self.pace = options, Memory(options.scratch), Pace()
+        self.options, self.pace = options, Pace()
         self.link = SwitchedLink() if scaled else ShapedLink()
         self.cores = len(set().union(*gather(os.sched_getaffinity(0), dist.group.WORLD)))
 
@@ -43,6 +41,8 @@ class Race:
             result = Result(
                 name, case, contender, rate, self.cores, not options.count_host, wall, course, measurement
             )
+            if not result.is_ours:
+                result.case = case.on_any_card
             if dist.get_rank() == 0:
                 result.append_to(options.results)
                 outcome = f"{measurement.median:.2f} s a step" if measurement else course.note
@@ -51,8 +51,9 @@ class Race:
     def _job(self, contender: str, problem: Problem, rate: float | None) -> tuple[Course, Measurement | None]:
         limit, options = functools.partial(self._limit, problem.case, rate), self.options
         train = contenders.load(contender)
-        gc.collect()
-        meter = Meter(self.link, self.pace, self.memory, limit, options.steps, not options.count_host)
+        meter = Meter(
+            self.link, self.pace, limit, options.steps, not options.count_host, not options.no_memory
+        )
         try:
             with charging(self.pace.hold) if problem.case.is_scaled else contextlib.nullcontext():
                 course = train(problem, meter)

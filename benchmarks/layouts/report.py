@@ -1,6 +1,6 @@
 """The tables: one for each case."""
 
-from benchmarks.layouts.cases import Case
+from benchmarks.layouts.cases import Case, without_card
 from benchmarks.layouts.results import Result
 from benchmarks.tables import table
 
@@ -11,7 +11,8 @@ CARDS = (24, 80)  # GiB
 
 def title(result: Result) -> str:
     case, link = result.case, f"{result.rate / 1e6:,.1f} MB/s" if result.rate else "no limit"
-    job = f"**{result.name}**: {case.model}, {case.rows} x {case.length:,} tokens, {case.ranks} ranks"
+    name = without_card(result.name)
+    job = f"**{name}**: {case.model}, {case.rows} x {case.length:,} tokens, {case.ranks} ranks"
     if case.wire_ratio:
         link += f", at which TP's wire time is {case.wire_ratio:g} times its compute"
     if not case.is_scaled:
@@ -24,7 +25,7 @@ def title(result: Result) -> str:
 
 
 def _real_gib(result: Result) -> float:
-    return max(result.case.real_bytes(*rank) for rank in result.measurement.memory) / GIB
+    return max(map(result.case.real_bytes, result.measurement.memory)) / GIB
 
 
 def _share_of_cores(result: Result, seconds: float) -> float:
@@ -34,16 +35,16 @@ def _share_of_cores(result: Result, seconds: float) -> float:
 def _cells(result: Result, best_peer: float | None) -> dict[str, str]:
     case, measured = result.case, result.measurement
     cells = {
-        "contender": result.contender,
+        "contender": result.label,
         "step, s": f"{measured.median:.2f}",
         "spread": f"{(max(measured.seconds) - min(measured.seconds)) / measured.median:.0%}",
         "against the best peer": f"{best_peer / measured.median:.2f}" if best_peer else "",
         "sent, MB": f"{measured.sent / 1e6:.1f}",
-        "peak, MiB": f"{max(peak for peak, _ in measured.memory) / MIB:.1f}",
+        "peak, MiB": f"{max(rank.peak for rank in measured.memory) / MIB:.1f}" if measured.memory else "",
     }
     if case.is_scaled:
         cells |= {
-            "on real cards, GiB": f"{_real_gib(result):.0f}",
+            "on real cards, GiB": f"{_real_gib(result):.1f}" if measured.memory else "",
             "share of the limit": f"{case.seconds(case.flops) / measured.median:.0%}",
             "charged, s": f"{case.seconds(measured.flops):.2f}",
             "host's share": f"{measured.host / measured.median:.0%}",
@@ -54,25 +55,28 @@ def _cells(result: Result, best_peer: float | None) -> dict[str, str]:
     }
 
 
-def _fastest_that_fit(ranked: list[Result], card: int) -> str:
+def _fastest_that_fit(ranked: list[Result], card: float) -> str:
     fitting = [result for result in ranked if _real_gib(result) <= card]
     ours, peer = (next((r for r in fitting if r.is_ours == side), None) for side in (True, False))
     words = [
-        f"{result.contender} takes {result.measurement.median:.2f} s" if result else f"no {kind} fits"
+        f"{result.label} takes {result.measurement.median:.2f} s" if result else f"no {kind} fits"
         for result, kind in ((ours, "layout of Stretto's"), (peer, "peer"))
     ]
     ratio = f": {peer.measurement.median / ours.measurement.median:.2f}x" if ours and peer else ""
-    return f"- Within {card} GiB, of those above, {' and '.join(words)}{ratio}."
+    return f"- Within {card:g} GiB of tensors, of those above, {' and '.join(words)}{ratio}."
 
 
 def _section(case: Case, results: list[Result]) -> str:
     ranked = sorted((r for r in results if r.measurement), key=lambda r: r.measurement.median)
     best_peer = next((r.measurement.median for r in ranked if not r.is_ours), None)
     rows = [_cells(result, best_peer) for result in ranked]
-    remarks = [_fastest_that_fit(ranked, card) for card in CARDS] if case.is_scaled and ranked else []
-    remarks += [f"- {r.contender} cannot run: {r.course.note}" for r in results if not r.measurement]
+    cards = sorted({*CARDS, *(r.case.gib for r in results if r.case.gib)})
+    # Whoever's memory is unknown might be the fastest that fits.
+    is_known = case.is_scaled and ranked and all(r.measurement.memory for r in ranked)
+    remarks = [_fastest_that_fit(ranked, card) for card in cards] if is_known else []
+    remarks += [f"- {r.label} cannot run: {r.course.note}" for r in results if not r.measurement]
     remarks += [
-        f"- **Run {result.contender} again**: other processes used {share:.0%} of the cores."
+        f"- **Run {result.label} again**: other processes used {share:.0%} of the cores."
         for result in ranked
         if (share := _share_of_cores(result, result.measurement.machine - result.measurement.cpu)) > DISTURBED
     ]
@@ -84,5 +88,5 @@ def _section(case: Case, results: list[Result]) -> str:
 def report(results: list[Result]) -> str:
     sections: dict[tuple[Case, bool], list[Result]] = {}
     for result in results:
-        sections.setdefault((result.case, result.hides_host), []).append(result)
+        sections.setdefault((result.case.on_any_card, result.hides_host), []).append(result)
     return "\n\n".join(_section(case, members) for (case, _), members in sections.items())

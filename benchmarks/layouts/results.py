@@ -6,7 +6,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from benchmarks.layouts.cases import Case
+from benchmarks.layouts.cases import Case, Memory
 
 # The first step differs only in the order of sums. Adam magnifies that in the next.
 FIRST_TOLERANCE, LATER_TOLERANCE = 2e-5, 2e-3
@@ -21,7 +21,7 @@ class Measurement:
     host: float  # seconds between kernels, on a core or waiting for one, of the busiest rank
     cpu: float  # seconds on a core, over all ranks and their threads
     sent: float  # bytes, by the rank that sends most
-    memory: list[tuple[int, int]]  # each rank's bytes at their peak, and at the end of an update
+    memory: list[Memory]  # of each rank; empty if it was not measured
     machine: float  # as `cpu`, but of all processes
 
     @property
@@ -61,6 +61,10 @@ class Result:
     def is_ours(self) -> bool:
         return self.contender.split(":")[0] == "stretto"
 
+    @property
+    def label(self) -> str:
+        return f"{self.contender}, planned for {self.case.gib:g} GiB" if self.case.gib else self.contender
+
     def append_to(self, path: Path) -> None:
         with path.open("a") as file:
             file.write(json.dumps(asdict(self)) + "\n")
@@ -71,7 +75,9 @@ def read_results(path: Path) -> list[Result]:
     results = {}
     for line in map(json.loads, path.read_text().splitlines() if path.exists() else []):
         line["case"], line["course"] = Case(**line["case"]), Course(**line["course"])
-        line["measurement"] = line["measurement"] and Measurement(**line["measurement"])
+        if measured := line["measurement"]:
+            measured["memory"] = [Memory(*rank) for rank in measured["memory"]]
+            line["measurement"] = Measurement(**measured)
         results[line["case"], line["hides_host"], line["contender"]] = Result(**line)
     return list(results.values())
 
@@ -80,9 +86,13 @@ def faults(results: list[Result]) -> list[str]:
     """Why some of these results must not be published."""
     found, first = [], {}
     for result in (result for result in results if result.measurement):
-        case, label = result.case, f"{result.contender} on {result.name}"
+        case, label = result.case.on_any_card, f"{result.label} on {result.name}"
         # Peers come first, so that Stretto is judged by one.
-        rivals = (r for r in sorted(results, key=lambda r: r.is_ours) if r.measurement and r.case == case)
+        rivals = (
+            r
+            for r in sorted(results, key=lambda r: r.is_ours)
+            if r.measurement and r.case.on_any_card == case
+        )
         other = first.setdefault(case, next(rivals))
         if not result.course.agrees_with(other.course):
             found.append(

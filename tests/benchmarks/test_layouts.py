@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import pytest
@@ -5,13 +6,14 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.layouts import cases, contenders, pace
-from benchmarks.layouts.cases import CASES, Case, parse_case
+from benchmarks.layouts.cases import CASES, Case, Memory, parse_case
 from benchmarks.layouts.charges import causal_pairs, charging
-from benchmarks.layouts.contenders.llama import Llama
+from benchmarks.layouts.contenders.llama import Llama, causal_attention
 from benchmarks.layouts.contenders.splits import Action, Cost, Simulation
 from benchmarks.layouts.problem import Problem
 from benchmarks.layouts.report import report
 from benchmarks.layouts.results import Course, Measurement, Result, faults, read_results
+from benchmarks.live_bytes import LiveBytes
 from stretto.nn import LanguageModel
 from stretto.ops.attention import attention
 from stretto.ops.cpu import matmul as cpu
@@ -68,6 +70,14 @@ def test_attention_costs_its_causal_pairs_by_either_kernel(queries, keys, window
     ):
         assert charged(attend) == pytest.approx(forward)
         assert charged(lambda attend=attend: attend().sum().backward()) == pytest.approx(3.5 * forward)
+
+
+def test_attention_runs_while_bytes_are_counted_and_after_the_charges_end():
+    x = torch.randn(1, 9, 4, 8)
+    with LiveBytes().watching():
+        assert charged(lambda: causal_attention(x, x, x)) == 4 * 45 * 4 * 8
+        expected = F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3, is_causal=True)
+        torch.testing.assert_close(causal_attention(x, x, x), expected.transpose(1, 2))
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -142,7 +152,9 @@ def test_a_wrong_gradient_or_a_free_kernel_is_a_fault_and_a_rerun_replaces_it(tm
     case, path = CASES["8x8k"], tmp_path / "results.jsonl"
 
     def add(contender, seconds, norm=2.0, share=1.0):
-        measured = Measurement([seconds], share * case.flops, 0.1, 1.0, 1e6, [(2**27, 2**24)], 1.0)
+        measured = Measurement(
+            [seconds], share * case.flops, 0.1, 1.0, 1e6, [Memory(2**27, 2**24, 2**24)], 1.0
+        )
         Result("8x8k", case, contender, 12.8e6, 2, True, 20.0, Course([9.0], [norm]), measured).append_to(
             path
         )
@@ -155,10 +167,50 @@ def test_a_wrong_gradient_or_a_free_kernel_is_a_fault_and_a_rerun_replaces_it(tm
     assert "stretto takes 7.50 s and fsdp takes 9.00 s: 1.20x" in report(read_results(path))
 
 
+def test_a_plan_for_a_card_is_shown_beside_the_peers_that_fit_it(tmp_path):
+    path = tmp_path / "results.jsonl"
+
+    def add(name, contender, seconds, *memory):
+        case = parse_case(name)
+        measured = Measurement([seconds], case.flops, 0.1, 1.0, 1e6, list(memory), 1.0)
+        Result(name, case, contender, 12.8e6, 2, True, 20.0, Course([9.0], [2.0]), measured).append_to(path)
+        return report(read_results(path))
+
+    # A MiB here is a GiB there: 18 of state, and half of the rest.
+    small, large = (Memory(peak * 2**20, 16 * 2**20, 18 * 2**20) for peak in (28, 29))
+    add("8x8k:gib=24", "stretto", 8.0, small)
+    add("8x8k", "stretto", 7.0, large)
+    add("8x8k", "fsdp", 7.7, small, large)
+    tables = add("8x8k", "fsdp:recompute", 10.0, small)
+    assert tables.count("**8x8k") == tables.count("**8x8k**") == 1
+    assert "stretto, planned for 24 GiB takes 8.00 s and fsdp:recompute takes 10.00 s: 1.25x" in tables
+    assert "stretto takes 7.00 s and fsdp takes 7.70 s: 1.10x" in tables
+    assert "Within" not in add("8x8k", "ddp", 6.9)
+
+
+def test_live_bytes_follows_older_tensors_and_resized_storages():
+    before, live = LiveBytes(), LiveBytes()
+    before.count_existing()
+    weight, dropped = torch.zeros(1000, requires_grad=True), torch.zeros(500)
+    weight.sum().backward()
+    gc.freeze()
+    live.count_existing()
+    assert live.now - before.now == 4 * 2500
+    with live.watching():
+        del dropped
+        gathered = torch.zeros(10)
+        gathered.untyped_storage().resize_(4 * 3000)
+        gathered.untyped_storage().resize_(0)
+    assert (live.now - before.now, live.peak - before.now) == (4 * 2000, 4 * 5000)
+
+
 def test_names_are_checked_before_any_rank_starts():
     assert parse_case("8x8k:rows=64:link=2.5") == Case(rows=64, link=2.5)
     for name in CASES:
         assert contenders.chosen(name, ["all-peers", "ours"])
+    assert contenders.chosen("8x8k:gib=24", ["peers"]) == contenders.BEST_PEERS["8x8k"]
+    with pytest.raises(ValueError, match="size of a card"):
+        parse_case("real-8x512:gib=24")
     with pytest.raises(ValueError, match="has no row"):
         parse_case("8x8k:row=64")
     with pytest.raises(ValueError, match="not a contender"):

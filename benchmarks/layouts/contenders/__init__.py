@@ -10,7 +10,7 @@
 
 Every peer also takes the option recompute. These names stand for several contenders:
 
-  ours                     Stretto's pipeline over all ranks
+  ours                     Stretto's pipeline over all ranks; in a case with gib, also with recomputed slices
   peers                    those that can be the best in the case, outright or within a card's memory
   all-peers                every kind of peer
 """
@@ -20,7 +20,7 @@ import importlib
 import re
 from collections.abc import Callable
 
-from benchmarks.layouts.cases import parse_case
+from benchmarks.layouts.cases import parse_case, without_card
 from benchmarks.layouts.meter import Meter
 from benchmarks.layouts.problem import Problem
 from benchmarks.layouts.results import Course
@@ -60,10 +60,12 @@ BEST_PEERS = {
 
 def chosen(case: str, names: list[str]) -> list[str]:
     """The contenders that `names` stand for in a case. Raises a ValueError if one is unknown."""
+    job, best = parse_case(case), BEST_PEERS.get(without_card(case))
+    ours = f"stretto:parallel.pp={job.ranks}"
     groups = {
-        "ours": [f"stretto:parallel.pp={parse_case(case).ranks}"],
-        "peers": BEST_PEERS.get(case, ALL_PEERS),
-        "all-peers": [*ALL_PEERS, *BEST_PEERS.get(case, [])],
+        "ours": [ours, f"{ours}:train.recompute=slice"] if job.gib else [ours],
+        "peers": best or ALL_PEERS,
+        "all-peers": [*ALL_PEERS, *(best or [])],
     }
     found = list(dict.fromkeys(member for name in names for member in groups.get(name, [name])))
     for name in found:

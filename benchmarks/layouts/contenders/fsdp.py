@@ -60,6 +60,7 @@ class FSDP(Peer):
     """It takes a row at a time, and reduces gradients with the last."""
 
     degree = 1  # ranks that share a row
+    real_state = 16  # its bf16 weights are the gathered ones, which the peak includes
 
     @property
     def tokens(self) -> range:

@@ -1,13 +1,18 @@
 """Stretto, through `stretto.train` with the contender's options as overrides."""
 
+import contextlib
+import io
+import math
 import tempfile
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch.distributed as dist
 
+from benchmarks.layouts.cases import SHRINK, WIDER
 from benchmarks.layouts.meter import Meter
 from benchmarks.layouts.problem import SEED, Problem
 from benchmarks.layouts.results import Course
@@ -16,6 +21,8 @@ from benchmarks.training import train
 from stretto.comm.mesh import gather
 from stretto.config import OptimConfig
 from stretto.errors import StrettoError
+from stretto.planning.footprint import state
+from stretto.planning.hardware import GIB
 from stretto.planning.plan import Plan
 from stretto.training.loop import Loop
 
@@ -28,7 +35,38 @@ def _describe(plan: Plan) -> str:
     note = ", ".join(f"{key} {getattr(plan, key)}" for key in keys)
     if pipeline := plan.pipeline:
         note += f", stages {len(pipeline.stages) // plan.pp}; {pipeline.timeline.seconds:.2f} s if simulated"
+    if plan.replicas > 1:
+        note += "; on real cards it sends gradients in fp32, twice the bytes that are modelled"
     return note
+
+
+def _state_on_gpu(plan: Plan, precision: str, trained: float, frozen: float) -> dict[str, float]:
+    gpu = replace(plan.hardware, device="cuda")
+    return state(replace(plan, hardware=gpu, precision=precision), trained, frozen)
+
+
+def _states(loop: Loop) -> list[float]:
+    """The `state` and `real_state` of `Memory`."""
+    sizes = [(math.prod(shard.local_shape), shard.parameter.requires_grad) for shard in loop.engine.shards]
+    trained, frozen = (sum(size for size, trains in sizes if trains == side) for side in (True, False))
+    return [sum(_state_on_gpu(loop.plan, each, trained, frozen).values()) for each in ("fp32", "bf16")]
+
+
+@contextlib.contextmanager
+def planning_for(gib: float) -> Iterator[None]:
+    """Inside, a pipeline is planned for cards of this size: the inverse of `Case.real_bytes`.
+
+    Activations here are `WIDER` than on the cards, so the card and the real training state are widened too.
+    """
+
+    def widened_state(plan: Plan, trained: float, frozen: float) -> dict[str, float]:
+        return {name: WIDER * size for name, size in _state_on_gpu(plan, "bf16", trained, frozen).items()}
+
+    with (
+        mock.patch("stretto.planning.hardware.device_memory", lambda _: WIDER * gib * GIB / SHRINK**2),
+        mock.patch("stretto.planning.footprint.state", widened_state),
+    ):
+        yield
 
 
 class Stretto:
@@ -36,25 +74,26 @@ class Stretto:
         self.problem, self.options = problem, options
 
     def train(self, meter: Meter) -> Course:
-        launch, course = Loop._launch, Course()
+        launch, course, gib = Loop._launch, Course(), self.problem.case.gib
 
         def metered(loop: Loop, number: int, *arguments: Any) -> Any:
             if number == 1:
                 course.note = _describe(loop.plan)
-                meter.start()
+                meter.start(*_states(loop))
             launched = launch(loop, number, *arguments)
             meter.tick()
             return launched
 
         with (
             tempfile.TemporaryDirectory() as own,
+            planning_for(gib) if gib else contextlib.nullcontext(),
             mock.patch.object(Loop, "_launch", metered),
             mock.patch("stretto.training.checkpoint.Checkpoints.save"),  # it would follow the timed steps
         ):
             self.problem.write_rows(Path(own, "rows.jsonl"))
             folder = Path(gather(own, dist.group.WORLD)[0])
             try:
-                records = train(self._overrides(folder, UNTIMED + meter.steps))
+                records = train(self._overrides(folder, meter.count_steps(UNTIMED)), io.StringIO())
             except StrettoError as error:
                 raise CannotRun(str(error)) from None
         course.losses, course.norms = ([record[key] for record in records] for key in ("loss", "grad_norm"))

@@ -18,6 +18,8 @@ def _local(x: Tensor) -> Tensor:
 
 class Peer(ABC):
     note = ""
+    # Bytes for each parameter in mixed precision: weight, gradient and moments in fp32, and a bf16 copy.
+    real_state = 18
 
     def __init__(self, problem: Problem, options: dict[str, str]) -> None:
         self.problem, self.case, self.config, self.options = problem, problem.case, problem.config, options
@@ -54,8 +56,9 @@ class Peer(ABC):
         ]
         adam = torch.optim.AdamW(groups, optim.lr, tuple(optim.betas), optim.eps, fused=True)
         weights = torch.tensor([1 / self.copies(parameter) for parameter in parameters], dtype=torch.float64)
-        meter.start()
-        for _ in range(1 + meter.steps):
+        steps, held = meter.count_steps(untimed=1), sum(x.numel() for x in local)
+        meter.start(16 * held, self.real_state * held)
+        for _ in range(steps):
             loss = self.passes()
             for x, parameter in zip(local, parameters, strict=True):
                 x.grad = _local(parameter.grad)
