@@ -73,7 +73,9 @@ class LiveBytes(DispatchMode):
 
     def _count_tensor(self, x: object) -> None:
         if isinstance(x, Tensor) and _is_plain(type(x)) and x.is_cpu:
-            self._count((x._values() if x.is_sparse else x).untyped_storage())
+            storage = (x._values() if x.is_sparse else x).untyped_storage()
+            if storage.resizable():  # others wrap the host's own memory, such as that reserved for saving
+                self._count(storage)
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         key, size = id(storage), storage.nbytes()

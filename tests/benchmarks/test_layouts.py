@@ -9,6 +9,7 @@ from benchmarks.layouts import cases, contenders, pace
 from benchmarks.layouts.cases import CASES, Case, Memory, parse_case
 from benchmarks.layouts.charges import causal_pairs, charging
 from benchmarks.layouts.contenders.llama import Llama, causal_attention
+from benchmarks.layouts.contenders.ours import planning_for
 from benchmarks.layouts.contenders.splits import Action, Cost, Simulation
 from benchmarks.layouts.problem import Problem
 from benchmarks.layouts.report import report
@@ -19,6 +20,10 @@ from stretto.ops.attention import attention
 from stretto.ops.cpu import matmul as cpu
 from stretto.ops.linear import linear
 from stretto.ops.matmul import add_weight_gradient_, matmul
+from stretto.planning.hardware import Hardware
+from stretto.planning.plan import make_plan
+from stretto.planning.rates import Rates
+from tests.planning.test_plan import job
 
 
 def charged(work):
@@ -188,11 +193,25 @@ def test_a_plan_for_a_card_is_shown_beside_the_peers_that_fit_it(tmp_path):
     assert "Within" not in add("8x8k", "ddp", 6.9)
 
 
+def test_planning_for_a_card_sees_what_would_be_reported_for_it():
+    config, facts = job("model=llama-1b model.layers=1 data.seq_len=64 train.recompute=slice")
+    rates, held = Rates.assumed("cpu"), facts.parameters.trained
+    with planning_for(24):
+        card = Hardware.of(torch.device("cpu"), 1)
+    roomy = replace(card, memory=2**40)
+    (here,) = make_plan(config, facts, roomy, rates=rates).pipeline.memory
+    with planning_for(24):
+        (seen,) = make_plan(config, facts, roomy, rates=rates).pipeline.memory
+    real = Case().real_bytes(Memory(sum(here.values()), 16 * held, 18 * held))
+    assert sum(seen.values()) / card.memory == pytest.approx(real / (24 * 2**30))
+
+
 def test_live_bytes_follows_older_tensors_and_resized_storages():
     before, live = LiveBytes(), LiveBytes()
     before.count_existing()
     weight, dropped = torch.zeros(1000, requires_grad=True), torch.zeros(500)
     weight.sum().backward()
+    _on_the_host = torch.frombuffer(bytearray(400), dtype=torch.uint8)
     gc.freeze()
     live.count_existing()
     assert live.now - before.now == 4 * 2500
