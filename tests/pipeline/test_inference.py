@@ -18,13 +18,13 @@ from stretto.config import TensorParallelConfig
 from stretto.data import Batch
 from stretto.models import decoding
 from stretto.nn import ColumnParallelLinear, RowParallelLinear
-from stretto.overlap.pipeline import Kind, forward_only
+from stretto.overlap.pipeline import Kind, cut_stages, forward_only
 from stretto.planning.hardware import Hardware
 from stretto.planning.inference import ForwardPlanner
 from stretto.training import validation
 from stretto.training.checkpoint import Saved
 from tests.commands.conftest import small  # noqa: F401
-from tests.commands.jobs import Job, run
+from tests.commands.jobs import Job, assert_same_curves, run
 from tests.models.test_decoding import greedy
 from tests.models.test_language_model import DROPPING
 from tests.nn.cases import CONFIGS, build
@@ -293,3 +293,25 @@ def validates_in_groups(group, stop_in_call):
 def test_validation_counts_each_row_once_and_stops_after_the_present_group(ranks):
     assert ranks.run(4, validates_in_groups, None) == [(66, [4, 2])] * 4
     assert ranks.run(4, validates_in_groups, 1) == [(None, [4])] * 4
+
+
+def run_with_other_ties(group, *arguments):
+    """The ranks round differently, as other CPUs do, so that each would cut the model elsewhere."""
+
+    def cut(costs, *others):
+        return cut_stages([cost * 10 ** (group.rank() * place) for place, cost in enumerate(costs)], *others)
+
+    with (
+        mock.patch("stretto.planning.pipeline.cut_stages", cut),
+        mock.patch("stretto.planning.inference.cut_stages", cut),
+    ):
+        return run(group, *arguments)
+
+
+def test_all_ranks_follow_the_first_ranks_plan(job):
+    folder, layout = trained(job, "untied"), "parallel.pp=4"
+    for command in (["evaluate", folder], ["generate", folder, "prompt=Hi", "max_new_tokens=3"]):
+        assert job.ranks.run(4, run_with_other_ties, *command, layout)[0] == run(None, *command)
+    keys = [*job.overrides, *RUNS["untied"], "parallel.slices=auto", f"run_dir={job.folder / 'ties'}"]
+    job.ranks.run(4, run_with_other_ties, "train", *keys, layout)
+    assert_same_curves(job.metrics("ties"), job.metrics("untied"))

@@ -10,8 +10,9 @@ from torch import Tensor
 from stretto.checking.hazards import poisoned_memory
 from stretto.checking.job import SHORTEST, Job
 from stretto.checking.tolerance import Difference
-from stretto.comm.mesh import Mesh
+from stretto.comm.mesh import Mesh, on_first_rank
 from stretto.planning.kernels import kernels_of
+from stretto.planning.pipeline import PipelinePlan
 
 Finding = Difference | str  # a text is a line for the report
 
@@ -30,6 +31,11 @@ class Bench:
     @property
     def dtype(self) -> torch.dtype:
         return self.job.plan.dtype
+
+    @property
+    def pipeline(self) -> PipelinePlan | None:
+        """The sample's, as the first rank plans it for all. Every rank must ask."""
+        return on_first_rank(self.mesh, lambda: self.job.pipeline)
 
     @property
     def length(self) -> int:

@@ -18,14 +18,13 @@ from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.overrides import overridden, with_overrides
 from stretto.planning.pipeline import PipelinePlan
-from stretto.planning.plan import Plan, make_plan
+from stretto.planning.plan import Plan, is_staged, make_plan
 
 BLOCKS = 2
 VOCABULARY = 2048  # of the sample. The head has a check of its own, at the job's vocabulary.
 SHORTEST = 32  # tokens in a row; with fewer, a gradient may be all rounding
-SLICES = (
-    4  # in a pipeline. They are a first, two middle ones and a last, and compile to the code of any more.
-)
+# In a pipeline: a first slice, two middle ones and a last, which compile to the code of any more.
+SLICES = 4
 
 
 @dataclass(frozen=True)
@@ -134,7 +133,7 @@ def _with_short_schedule(config: TrainConfig, hardware: Hardware) -> TrainConfig
     Left to itself a run may cut rows, whatever it would do at typical rates, so here it does.
     """
     parallel, train = config.parallel, config.train
-    if parallel.pp == 1 and train.recompute != "slice":
+    if not is_staged(config):
         return config
     replicas = count_replicas(hardware.ranks, parallel.tp, parallel.pp)
     rows, slices = 1, SLICES

@@ -73,7 +73,7 @@ class Reference:
     @classmethod
     def of(cls, bench: Bench) -> "Reference":
         """Checks share it while their number formats, micro-batches and stages are the same."""
-        plan, pipeline = bench.job.plan, bench.job.pipeline
+        plan, pipeline = bench.job.plan, bench.pipeline
         stages = pipeline.stages if pipeline and plan.pp > 1 else None
         key = plan.precision, plan.wire, min(plan.micro_batches, 2), stages
         if bench.kept.get("reference's key") != key:
@@ -127,7 +127,7 @@ class Reference:
 
     def _freeze_other_stages(self, model: GPT) -> None:
         """Each rank of a pipeline runs the whole sample, and needs only the gradients of its own stages."""
-        pipeline, parts = self.bench.job.pipeline, parts_of(model)
+        pipeline, parts = self.bench.pipeline, parts_of(model)
         for stage in pipeline.stages if pipeline else ():
             if stage.rank != self.bench.mesh.pp_rank:
                 for parameter in (

@@ -45,7 +45,7 @@ def step(bench: Bench) -> Iterator[Finding]:
         fp8=plan.precision == "fp8",
         sparse_embedding=plan.sparse_embedding and not bench.job.shape.tied,
     )
-    options: dict[str, Any] = engine_options(plan) | {"pipeline": bench.job.pipeline}
+    options: dict[str, Any] = engine_options(plan) | {"pipeline": bench.pipeline}
     engine = build_engine(model, reference.fill, bench.mesh, OPTIM, **options)
     _restart(engine, -0.5)
     others = _batches_like(reference.batches, model, bench) if plan.graphs else draw_batches(bench)

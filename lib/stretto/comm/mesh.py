@@ -118,7 +118,11 @@ def on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T:
             outcome = work()
         except StrettoError as error:
             outcome = error
-    outcome = gather(outcome, mesh.control)[0]
+    if mesh.control is not None:
+        outcomes = [outcome]
+        dist.barrier(mesh.control)  # or rank 0 could go on to change files that another has yet to read
+        dist.broadcast_object_list(outcomes, group=mesh.control, group_src=0)
+        (outcome,) = outcomes
     if isinstance(outcome, StrettoError):
         raise outcome
     return outcome  # type: ignore[return-value]

@@ -28,7 +28,7 @@ def _generate(config: GenerateConfig, mesh: Mesh) -> list[str]:
     model: nn.Module | Pipeline
     if mesh.pp > 1:
         lengths = [len(ids) for ids in encode_prompts(tokenizer, config.prompts, config.chat)]
-        plan = loader.planner().for_generation(lengths, config.max_new_tokens)
+        plan = loader.plan(lambda planner: planner.for_generation(lengths, config.max_new_tokens))
         model, options["slices"] = loader.load_stages(plan), plan.slices
     else:
         model = loader.load()

@@ -1,11 +1,11 @@
 """Builds and fills one rank's share of a finished model."""
 
-from collections.abc import Container
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from stretto.comm.mesh import Mesh, gather
+from stretto.comm.mesh import Mesh, gather, on_first_rank
 from stretto.config import PrecisionConfig, TensorParallelConfig
 from stretto.inference.trained import Trained
 from stretto.models.language_model import LanguageModel
@@ -17,6 +17,8 @@ from stretto.planning.inference import ForwardPlan, ForwardPlanner
 from stretto.planning.plan import choose_slices, require_compiler
 from stretto.planning.precision import precision_on, weight_dtype
 from stretto.training.checkpoint import Saved
+
+T = TypeVar("T")
 
 
 class ModelLoader:
@@ -38,9 +40,11 @@ class ModelLoader:
         self.dtype = weight_dtype(precision)
         self.options = {"compiled": compiled, "wire": parallel.wire, "fp8": precision == "fp8"}
 
-    def planner(self) -> ForwardPlanner:
+    def plan(self, make: Callable[[ForwardPlanner], T]) -> T:
+        """The first rank plans for all, because different CPUs could break a tie differently."""
         facts = ModelFacts.of(self.trained.blueprint, self.mesh.tp)
-        return ForwardPlanner(facts, self.hardware, self.dtype, self.parallel)
+        planner = ForwardPlanner(facts, self.hardware, self.dtype, self.parallel)
+        return on_first_rank(self.mesh, lambda: make(planner))
 
     def load(self) -> nn.Module:
         """All layers."""

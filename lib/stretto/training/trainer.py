@@ -21,6 +21,7 @@ from stretto.planning.kernels import kernels_of
 from stretto.planning.length import Length
 from stretto.planning.measuring import measure_rates
 from stretto.planning.plan import Plan, engine_options, make_plan, model_options
+from stretto.planning.rates import Rates
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
 from stretto.runtime.heap import with_short_collections
@@ -86,6 +87,13 @@ def _stored_info(config: TrainConfig) -> dict[str, Any] | None:
     return saved.info if saved else None
 
 
+def _agreed_plan(
+    config: TrainConfig, facts: ModelFacts, hardware: Hardware, mesh: Mesh, rates: Rates | None = None
+) -> Plan:
+    """Rounding breaks the ties in a pipeline's plan, and NumPy rounds differently on different CPUs."""
+    return on_first_rank(mesh, lambda: make_plan(config, facts, hardware, rates=rates))
+
+
 def _announce_best(root: Path, last: int) -> None:
     if (best := retention.best(root)) and (step := folders.step_of(best)) != last:
         announce(
@@ -113,7 +121,7 @@ class Trainer:
         facts = ModelFacts.of(blueprint, mesh.tp)
         # The ranks may have different cards, and must still follow one plan.
         hardware = Hardware.weakest(gather(Hardware.of(mesh.device, mesh.world), mesh.control))
-        plan = make_plan(config, facts, hardware)
+        plan = _agreed_plan(config, facts, hardware, mesh)
         rows, valid = inputs.rows(), inputs.valid()
         for key, each in (("train", rows), ("valid", valid)):
             if len(set(gather(each and each.fingerprint, mesh.control))) > 1:
@@ -161,7 +169,7 @@ class Trainer:
         if rates is None:
             most_tokens = config.train.micro_batch * seq_len
             rates = measure_rates(self.blueprint.architecture, plan, most_tokens, seq_len, mesh)
-        self.plan = make_plan(config, self.facts, plan.hardware, rates=rates)
+        self.plan = _agreed_plan(config, self.facts, plan.hardware, mesh, rates)
         return rates.describe(with_link=plan.pp > 1)
 
     def summarise(self, link: str | None, length: Length) -> None:
