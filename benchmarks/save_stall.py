@@ -38,7 +38,7 @@ def measure(mesh: Mesh, config: GPTConfig, zero: int, saves: int, run_dir: str) 
     checkpoints.restore(engine)
     engine.accumulate([random_batch(config, 1, 8, 0)], 1.0)
     engine.step(1e-3)
-    count = sum(len(part.values) for part in engine.parts() if part.writes)
+    count = sum(len(view.values) for view in engine.views() if view.writes)
     source = torch.ones(count, device=mesh.device)
     host = torch.zeros(count, pin_memory=source.is_cuda)
     copies, stalls, writes = [], [], []

@@ -14,7 +14,7 @@ from torch import nn
 from torch.profiler import profile
 
 from stretto import GPT, StrettoError
-from stretto.config import TensorParallelConfig
+from stretto.config import ModelParallelConfig
 from stretto.data import Batch
 from stretto.models import decoding
 from stretto.nn import ColumnParallelLinear, RowParallelLinear
@@ -205,7 +205,7 @@ def test_long_rows_are_evaluated_in_less_memory_than_training_took(job, tmp_path
 
 
 def planner(keys, gib=24, **parallel):
-    parallel = TensorParallelConfig(**parallel)
+    parallel = ModelParallelConfig(**parallel)
     facts = described(f"model=llama-8b parallel.tp={parallel.tp} {keys}")[1]
     return ForwardPlanner(facts, Hardware.described(8, gib), torch.bfloat16, parallel)
 

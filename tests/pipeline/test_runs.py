@@ -237,9 +237,9 @@ def poisoned(group, *overrides):
     step, unchanged = FlatEngine.step, []
 
     def watched(engine, lr):
-        before = [part.values.clone() for part in engine.parts()]
+        before = [view.values.clone() for view in engine.views()]
         norm = step(engine, lr)
-        unchanged.append(all(map(torch.equal, before, (part.values for part in engine.parts()))))
+        unchanged.append(all(map(torch.equal, before, (view.values for view in engine.views()))))
         return norm
 
     with mock.patch.object(FlatEngine, "step", watched):

@@ -12,7 +12,7 @@ from stretto.comm.mesh import Mesh, gather
 from stretto.config import OptimConfig
 from stretto.data import Batch
 from stretto.nn import GPTConfig, LanguageModel, add_lora, shards
-from stretto.training.checkpoint.boxes import part_boxes
+from stretto.training.checkpoint.boxes import view_boxes
 from stretto.training.engines import build_engine
 from tests.ranks import DEVICE
 
@@ -131,7 +131,7 @@ def reference(config, steps, lora=False, rows_of=rows_of):
 def state_of(engine):
     """Every logical tensor of the state. Ranks that hold the same element must agree bit for bit."""
     mine = [
-        (b.key, b.shape, b.offsets, b.values.cpu().clone()) for p in engine.parts() for b in part_boxes(p)
+        (b.key, b.shape, b.offsets, b.values.cpu().clone()) for p in engine.views() for b in view_boxes(p)
     ]
     state = {}
     for key, shape, offsets, values in (box for boxes in gather(mine, engine.mesh.control) for box in boxes):

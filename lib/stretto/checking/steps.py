@@ -112,12 +112,12 @@ def _batches_like(batches: list[Batch], model: Any, bench: Bench) -> list[Batch]
 
 def _whole(engine: Engine, kind: str) -> Results:
     """That kind of state for each trained parameter of this rank, with the other replicas' parts of it."""
-    mesh, parts, found = engine.mesh, [part for part in engine.parts() if part.kind == kind], {}
+    mesh, views, found = engine.mesh, [view for view in engine.views() if view.kind == kind], {}
     for shard in (shard for shard in engine.shards if shard.parameter.requires_grad):
         own = [
-            (slice(p.start, p.start + len(p.values)), p.values)
-            for p in parts
-            if p.shard.parameter is shard.parameter
+            (slice(view.start, view.start + len(view.values)), view.values)
+            for view in views
+            if view.shard.parameter is shard.parameter
         ]
         values = torch.full((math.prod(shard.local_shape),), -math.inf, device=mesh.device)
         for place, part in own:

@@ -9,7 +9,7 @@ from stretto.config.commands import (
     TrainConfig,
     TrainedModelConfig,
 )
-from stretto.config.execution import PrecisionConfig, TensorParallelConfig
+from stretto.config.execution import PrecisionConfig, ModelParallelConfig
 from stretto.config.model import ModelConfig
 from stretto.config.training import SCHEDULES, OptimConfig
 
@@ -23,7 +23,7 @@ __all__ = [
     "OptimConfig",
     "PrecisionConfig",
     "PrepareConfig",
-    "TensorParallelConfig",
+    "ModelParallelConfig",
     "TrainConfig",
     "TrainedModelConfig",
 ]

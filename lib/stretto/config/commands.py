@@ -9,7 +9,7 @@ from stretto.config.execution import (
     ForwardConfig,
     KernelConfig,
     ParallelConfig,
-    TensorParallelConfig,
+    ModelParallelConfig,
 )
 from stretto.config.model import LoraConfig, ModelConfig, PretrainedModelConfig
 from stretto.config.training import CheckpointConfig, LogConfig, OptimConfig, StepConfig
@@ -77,7 +77,7 @@ class ExportConfig(TrainedModelConfig):
 class EvaluateConfig(DeviceConfig, TrainedModelConfig):
     data: DataConfig = field(default_factory=DataConfig)
     train: ForwardConfig = field(default_factory=ForwardConfig)
-    parallel: TensorParallelConfig = field(default_factory=TensorParallelConfig)
+    parallel: ModelParallelConfig = field(default_factory=ModelParallelConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,7 +99,7 @@ class GenerateConfig(DeviceConfig, TrainedModelConfig):
     )
     seed: int = option(0, "of the sampling", most=LARGEST_SEED)
     train: KernelConfig = field(default_factory=KernelConfig)
-    parallel: TensorParallelConfig = field(default_factory=TensorParallelConfig)
+    parallel: ModelParallelConfig = field(default_factory=ModelParallelConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()

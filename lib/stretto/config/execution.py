@@ -42,7 +42,7 @@ class PassConfig(ForwardConfig):
 
 
 @dataclass
-class TensorParallelConfig:
+class ModelParallelConfig:
     tp: int = option(1, "tensor-parallel size; the world size is pp x replicas x tp", most=2**20)
     pp: int = option(1, "pipeline ranks: each holds some of the layers", most=2**10)
     slices: int | str = option(
@@ -58,7 +58,7 @@ class TensorParallelConfig:
 
 
 @dataclass
-class ParallelConfig(TensorParallelConfig):
+class ParallelConfig(ModelParallelConfig):
     zero: int | str = option(
         "auto",
         "the ZeRO stage: 0 and 1 run on Stretto's own engine, 2 and 3 and offload on DeepSpeed's; "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from stretto.config import TensorParallelConfig
+from stretto.config import ModelParallelConfig
 from stretto.errors import StrettoError
 from stretto.nn.costs import ATTENTION_RATE
 from stretto.overlap.pipeline import Stage, cut_stages
@@ -29,7 +29,7 @@ class ForwardPlanner:
     """Arrays have one entry for each part of the model."""
 
     def __init__(
-        self, model: ModelFacts, hardware: Hardware, dtype: torch.dtype, parallel: TensorParallelConfig
+        self, model: ModelFacts, hardware: Hardware, dtype: torch.dtype, parallel: ModelParallelConfig
     ) -> None:
         self.model, self.parallel, self.shape = model, parallel, model.blueprint.architecture
         self.rates, self.room = Rates.assumed(hardware.device), USABLE * hardware.memory

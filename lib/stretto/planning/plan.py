@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from stretto.comm.mesh import count_replicas
-from stretto.config import TensorParallelConfig, TrainConfig
+from stretto.config import ModelParallelConfig, TrainConfig
 from stretto.data import split_into_micro_batches
 from stretto.errors import StrettoError
 from stretto.ops.attention_cuda import has_fused_kernel
@@ -253,7 +253,7 @@ def model_options(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[st
     return options
 
 
-def choose_slices(parallel: TensorParallelConfig) -> int:
+def choose_slices(parallel: ModelParallelConfig) -> int:
     """The count without a measurement, which only a training run repays."""
     if isinstance(parallel.slices, int):
         return parallel.slices

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from stretto.nn import Shard
 from stretto.runtime.private import is_persistent
-from stretto.training.engines.state import Part
+from stretto.training.engines.state import StateView
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class Box:
     values: Tensor
 
 
-def part_boxes(part: Part) -> Iterator[Box]:
-    for corner, values in _unflatten(part.values, part.start, tuple(part.shard.local_shape)):
-        yield from shard_boxes(part.kind, part.shard, corner, values)
+def view_boxes(view: StateView) -> Iterator[Box]:
+    for corner, values in _unflatten(view.values, view.start, tuple(view.shard.local_shape)):
+        yield from shard_boxes(view.kind, view.shard, corner, values)
 
 
 def shard_boxes(kind: str, shard: Shard, corner: tuple[int, ...], values: Tensor) -> Iterator[Box]:

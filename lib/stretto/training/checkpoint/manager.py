@@ -15,7 +15,7 @@ from stretto.hf import GPT
 from stretto.models.language_model import LanguageModel
 from stretto.nn import shards
 from stretto.training.checkpoint import folders, retention, snapshot, storage
-from stretto.training.checkpoint.boxes import Box, buffer_boxes, part_boxes
+from stretto.training.checkpoint.boxes import Box, buffer_boxes, view_boxes
 from stretto.training.checkpoint.notes import Notes
 from stretto.training.checkpoint.saved import FORMAT, Saved, chosen, newest
 from stretto.training.checkpoint.snapshot import Snapshot
@@ -92,7 +92,7 @@ class Checkpoints:
         saved.check(shapes)
         if extra := saved.index.keys() - shapes.keys():
             raise saved.mismatch(f"it also has {min(extra)}")
-        saved.load([box for part in engine.parts() for box in part_boxes(part)])
+        saved.load([box for view in engine.views() for box in view_boxes(view)])
         saved.load_buffers(engine.model)
         engine.updates = saved.updates
         engine.publish()

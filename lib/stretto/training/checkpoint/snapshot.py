@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stretto.models.pipeline.parts import ranks_of_modules
-from stretto.training.checkpoint.boxes import Box, buffer_boxes, part_boxes
+from stretto.training.checkpoint.boxes import Box, buffer_boxes, view_boxes
 from stretto.training.engines import Engine
 from stretto.training.engines.pipeline import PipelineEngine
 
@@ -82,8 +82,8 @@ def frozen_checksum(engine: Engine) -> int:
 
 def _written_boxes(engine: Engine, trained: bool) -> list[Box]:
     frozen = {shard.name for shard in engine.frozen}
-    parts = [part for part in engine.parts() if part.writes and (part.shard.name not in frozen) == trained]
-    return [box for part in parts for box in part_boxes(part)]
+    views = [view for view in engine.views() if view.writes and (view.shard.name not in frozen) == trained]
+    return [box for view in views for box in view_boxes(view)]
 
 
 def _written_buffers(engine: Engine) -> list[Box]:

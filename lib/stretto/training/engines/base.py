@@ -22,7 +22,7 @@ from stretto.nn import Fill, Shard, shards
 from stretto.nn.state import move_buffers
 from stretto.ops.adamw import adamw_step_
 from stretto.runtime.private import copy_each_, norm_of_each
-from stretto.training.engines.state import ParameterGroup, Part, Partition
+from stretto.training.engines.state import ParameterGroup, StateView, Partition
 
 
 class Engine(ABC):
@@ -96,13 +96,13 @@ class Engine(ABC):
         with self._evaluating():
             yield
 
-    def parts(self) -> list[Part]:
+    def views(self) -> list[StateView]:
         """Views of all the weights and optimizer state on this rank. They stay valid from step to step."""
-        return [part for partition in self.partitions for part in partition.parts()] + self._frozen_parts()
+        return [view for partition in self.partitions for view in partition.views()] + self._frozen_views()
 
-    def _frozen_parts(self) -> list[Part]:
+    def _frozen_views(self) -> list[StateView]:
         return [
-            Part("weights", shard, 0, shard.parameter.data.view(-1), writes and shard.owner)
+            StateView("weights", shard, 0, shard.parameter.data.view(-1), writes and shard.owner)
             for shard, writes in zip(self.frozen, self._deal(self.frozen), strict=True)
         ]
 

@@ -34,7 +34,7 @@ from stretto.training.engines import deepspeed_internals as internals
 from stretto.training.engines.base import Engine, adopt
 from stretto.training.engines.lockstep import Lockstep
 from stretto.training.engines.regather import regathering
-from stretto.training.engines.state import Part, Partition, Segment, segments_within
+from stretto.training.engines.state import StateView, Partition, Segment, segments_within
 
 BUCKET = 1 << 24  # most elements in one reduction; DeepSpeed keeps two buffers of this size
 
@@ -318,8 +318,8 @@ class ShardedWeightsEngine(DeepSpeedEngine):
                 end += len(internals.local_weights(shard.parameter))
             yield Partition(group, master.detach(), segments)
 
-    def _frozen_parts(self) -> list[Part]:
-        return [Part("weights", shard, *self._stretch(shard), shard.owner) for shard in self.frozen]
+    def _frozen_views(self) -> list[StateView]:
+        return [StateView("weights", shard, *self._stretch(shard), shard.owner) for shard in self.frozen]
 
     def _stretch(self, shard: Shard) -> tuple[int, Tensor]:
         """Where this replica's stretch of a parameter starts, and its values without the padding."""

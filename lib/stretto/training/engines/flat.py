@@ -31,7 +31,7 @@ CHAIN = 8
 
 
 class FlatEngine(Engine):
-    """At stage 1 each replica keeps the optimizer state of, and updates, one part of every bucket.
+    """At ZeRO stage 1 each replica keeps the optimizer state of, and updates, one part of every bucket.
 
     All gradients reach the buckets through one queue. No buffer ever moves and the host never waits for the
     device, so passes can be CUDA graphs, with the collectives between replicas in them.
@@ -44,7 +44,7 @@ class FlatEngine(Engine):
         mesh: Mesh,
         optim: OptimConfig,
         dtype: torch.dtype,
-        stage: int,
+        zero: int,
         *,
         graphs: bool,
         carry: bool,
@@ -56,7 +56,7 @@ class FlatEngine(Engine):
         super().__init__(model, mesh, optim, dtype, held)
         # A user's code may watch gradients or read any weight at any time, so it gets plain autograd.
         self.builtin = model if isinstance(model, LanguageModel) and is_builtin(model) else None
-        self.scattered = stage == 1 and mesh.replicas > 1
+        self.scattered = zero == 1 and mesh.replicas > 1
         self.chain = CHAIN if carry and self.builtin else 1
         self.overlap_reduction, self.overlap_gather = overlap_reduction, overlap_gather
         fill, sparse = self._source(fill), self._sparse_embedding()

@@ -11,7 +11,7 @@ from stretto.nn import Shard
 
 
 @dataclass(frozen=True)
-class Part:
+class StateView:
     """Consecutive elements of a flattened local parameter, or of one of its Adam moments."""
 
     kind: str  # "weights", "exp_avg" or "exp_avg_sq"
@@ -60,14 +60,14 @@ class Partition:
         self.group, self.master, self.segments = group, master, segments
         self.exp_avg, self.exp_avg_sq = torch.zeros_like(master), torch.zeros_like(master)
 
-    def parts(self) -> Iterator[Part]:
+    def views(self) -> Iterator[StateView]:
         for kind, flat in (
             ("weights", self.master),
             ("exp_avg", self.exp_avg),
             ("exp_avg_sq", self.exp_avg_sq),
         ):
             for segment in self.segments:
-                yield Part(
+                yield StateView(
                     kind,
                     segment.shard,
                     segment.start,
