@@ -16,7 +16,7 @@ from stretto.comm import links
 from stretto.comm.mesh import Mesh
 from stretto.comm.pipe import Pipe
 from stretto.config import TrainConfig
-from stretto.models.pipeline.walk import TrainingWalk
+from stretto.models.pipeline.training_walk import TrainingWalk
 from stretto.ops import continued_attention
 from stretto.overlap import history
 from stretto.overlap.pipeline import Kind

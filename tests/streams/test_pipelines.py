@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from stretto.comm import pipe
 from stretto.comm.links import Link
-from stretto.models.pipeline.walk import TrainingWalk
+from stretto.models.pipeline.training_walk import TrainingWalk
 from stretto.training.engines import buckets
 from tests.pipeline.engines import make_engine, rows_of, train
 from tests.ranks import DEVICE

@@ -39,7 +39,7 @@ class StagedDecoder(Decoder):
         return split_seq(offsets, self.prompt_slices, self.model.decoder.horizon)
 
     def _dtype(self) -> torch.dtype:
-        return self.route.stream.dtype
+        return self.route.dtype
 
     def _next_tokens(self, ids: Tensor, choose: Choose) -> Tensor:
         stages, group = self.route.stages, self.route.group

@@ -15,8 +15,9 @@ from stretto.models.language_model import LanguageModel
 from stretto.models.pipeline.generation import StagedDecoder
 from stretto.models.pipeline.parts import parts_of, require_apart, why_unstageable
 from stretto.models.pipeline.stage import StageRunner
+from stretto.models.pipeline.training_walk import TrainingWalk, Watcher
 from stretto.models.pipeline.units import units_in
-from stretto.models.pipeline.walk import ForwardWalk, Route, TrainingWalk, Watcher
+from stretto.models.pipeline.walk import ForwardWalk, Route
 from stretto.nn.builtin import is_builtin
 from stretto.nn.state import move_to_meta
 from stretto.overlap.gradients import WeightGradients
@@ -105,5 +106,4 @@ class Pipeline:
     def route(self) -> Route:
         """An engine may have cast or moved the parameters since the last call."""
         like = next(p for parameters in self.parameters.values() for p in parameters)
-        stream = like.new_empty(0, self.model.config.hidden_size)
-        return Route(self.stages, self.group, self.rank, self.parameters, stream)
+        return Route(self.stages, self.group, self.rank, self.parameters, like.dtype, like.device)
