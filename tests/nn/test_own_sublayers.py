@@ -128,3 +128,15 @@ def test_a_sublayer_that_mixes_only_later_slices_is_refused():
     block = nn.DecoderBlock(Fickle(None), feed_forward(None, True), nn.RMSNorm(10), nn.RMSNorm(10))
     with pytest.raises(StrettoError, match="same calls of its context"):
         nn.ParallelContextDecoder([block], slices=2)(torch.randn(1, 8, 10))
+
+
+class Summarising(Shift):
+    def forward(self, x, context):
+        return self.down(self.up(x) + context.extend(self.up(x)[-1:])[0])
+
+
+def test_extending_by_other_than_one_value_a_token_is_refused():
+    """A pipeline keeps room for every token, and the next slice would read what nobody had written."""
+    block = nn.DecoderBlock(Summarising(None), feed_forward(None, True), nn.RMSNorm(10), nn.RMSNorm(10))
+    with pytest.raises(StrettoError, match=r"one value for each of the slice's \d tokens, not 1"):
+        nn.ParallelContextDecoder([block], slices=2)(torch.randn(1, 8, 10))

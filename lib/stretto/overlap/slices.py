@@ -182,6 +182,11 @@ class Context:
 
         Those may belong to other documents: a token's own document reaches back `positions` tokens.
         """
+        if x.shape[0] != len(self.slice) and (self.slice.reads_past or self.slice.leaves_past):
+            raise StrettoError(
+                f"context.extend takes one value for each of the slice's {len(self.slice)} tokens, not "
+                f"{x.shape[0]}. Pass them all, and take those that you need from the result."
+            )
         earlier = self._swap(x)
         return x if earlier is None else torch.cat([earlier, x])
 
