@@ -91,6 +91,13 @@ def test_own_code_is_audited_even_if_each_unit_is_one_slice(change):
         step(staged(model, mesh := Mesh(1, DEVICE)), mesh, [ragged(CONFIG, 1, 12, 0)])
 
 
+def test_the_slices_of_one_step_do_not_use_up_the_audits():
+    """The later ones are for what a weight that starts at zero hides until it has been updated."""
+    model = build(Changed, "draws", slices=12)
+    step(staged(model, mesh := Mesh(1, DEVICE)), mesh, [ragged(CONFIG, 1, 24, 0)])
+    assert set(model.decoder.guards.passes_of.values()) == {1}
+
+
 @pytest.mark.parametrize(("kind", "change"), [*STAGEABLE, (Changed, "draws"), (Changed, "needy")])
 def test_the_trial_accepts_them_and_leaves_no_trace(kind, change):
     own_classes.LOG.clear()

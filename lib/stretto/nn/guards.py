@@ -26,6 +26,7 @@ CHECK_EVERY = 4  # passes between two comparisons of the ranks, each of which ma
 SAMPLE = 256  # values of each replicated parameter that are compared
 # A weight that starts at zero hides what lies behind it, so a sublayer is audited again after some updates.
 AUDITED_PASSES = (1, 4, 16, 64)
+Audits = dict[Hashable, bool]  # whether each step is audited in one pass over a micro-batch
 
 _DRIFTED = (
     "The ranks of a tensor-parallel group do not agree on the weights that all of them hold. "
@@ -81,7 +82,13 @@ class StepGuard:
     """
 
     def __init__(
-        self, guards: Guards, runner: Runner, steps: Sequence[Step], group: Group, slices: Sequence[Slice]
+        self,
+        guards: Guards,
+        runner: Runner,
+        steps: Sequence[Step],
+        group: Group,
+        slices: Sequence[Slice],
+        audits: Audits,
     ) -> None:
         self.passes_of, self.runner, self.steps, self.group = guards.passes_of, runner, steps, group
         self.sliced = len(slices) > 1 or slices[0].reads_past or slices[0].leaves_past
@@ -89,13 +96,14 @@ class StepGuard:
         device = slices[0].positions.device
         watched = is_capturing(device) or is_counting_flops() or device.type == "meta"
         self.can_audit = (self.sliced or group.size > 1) and max(map(len, slices)) > 1 and not watched
-        self.audited: dict[tuple[nn.Module, ...], bool] = {}  # in this pass, by a step's modules
+        self.audits = audits
 
     def run(self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past) -> StepResult:
         first_node = next_node_number()
-        if step.modules not in self.audited:
-            self.audited[step.modules] = self.can_audit and self._is_due(step)
-        if self.audited[step.modules]:
+        case = step.modules, torch.is_grad_enabled(), self.sliced
+        if self.can_audit and case not in self.audits:
+            self.audits[case] = self._is_due(step)
+        if self.can_audit and self.audits[case]:
             result = self._run_audited(step, x, h, slice, past)
         else:
             result = self.runner(step, x, h, slice, past)

@@ -11,7 +11,7 @@ from stretto.comm.links import Link
 from stretto.errors import StrettoError
 from stretto.nn.builtin import has_builtin_equation, is_builtin
 from stretto.nn.costs import turns_of
-from stretto.nn.guards import Guards, StepGuard
+from stretto.nn.guards import Audits, Guards, StepGuard
 from stretto.nn.linear import parallel_linears
 from stretto.nn.norm import fused
 from stretto.nn.replicated import summed_gradients
@@ -34,7 +34,8 @@ class Pass:
     auxiliary losses. `modules` hold the parameters of `steps`. `gradients` is the trainer's queue, for the
     built-in model; without it, autograd makes every gradient. `run` is a `Runner`, except in decoding.
 
-    Given a `history`, it is one action of a pipeline, which decides itself when the queue runs.
+    Given a `history`, it is one action of a pipeline, which decides itself when the queue runs. The actions
+    on one micro-batch share their `audits`, and so count as one pass.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Pass:
         guards: Guards,
         gradients: WeightGradients | None = None,
         history: History | None = None,
+        audits: Audits | None = None,
     ) -> None:
         self.modules, self.steps, self.slices, self.link = modules, steps, slices, link
         self.group, self.gradients = link.group, gradients
@@ -65,7 +67,7 @@ class Pass:
             guards.compare_ranks(modules, self.group, slices[0].positions.device)
         self.run = runner = replace(run, random=self.drops or bool(self.foreign))
         if self.foreign:
-            self.guard = StepGuard(guards, runner, steps, self.group, slices)
+            self.guard = StepGuard(guards, runner, steps, self.group, slices, {} if audits is None else audits)
 
     @contextmanager
     def forward(

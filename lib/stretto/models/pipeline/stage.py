@@ -119,4 +119,5 @@ class StageRunner:
             decoder.guards,
             self.gradients,
             history,
+            unit.audits,
         )

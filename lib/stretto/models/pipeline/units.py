@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from stretto.models.inputs import Inputs, Targets
+from stretto.nn.guards import Audits
 from stretto.overlap import Slice
 from stretto.overlap.pipeline import units_of
 from stretto.runtime.seeds import seed_of
@@ -17,6 +18,7 @@ class Unit:
     ids: Tensor  # [tokens]
     targets: Sequence[Targets]  # one for each slice
     seed: int  # of its dropout
+    audits: Audits  # shared by the units of a micro-batch
 
     def forget_tables(self) -> None:
         """Or they would pile up for all tokens of a step. A step that is yet to be recomputed needs them."""
@@ -32,6 +34,7 @@ def units_in(batches: Sequence[Inputs], seeds: Sequence[int], tp: int) -> list[U
         slices = [replace(slice, varies=varies) for slice in inputs.slices]
         spans = [slice(span.start, span.stop) for span in units_of(len(slices), tp)]
         ids = inputs.ids.flatten().split([sum(map(len, slices[span])) for span in spans])
+        audits: Audits = {}
         for span, own in zip(spans, ids, strict=True):
-            units.append(Unit(slices[span], own, inputs.targets[span], seed_of(seed, span.start)))
+            units.append(Unit(slices[span], own, inputs.targets[span], seed_of(seed, span.start), audits))
     return units
