@@ -9,7 +9,7 @@ from stretto.config.commands import (
     TrainConfig,
     TrainedModelConfig,
 )
-from stretto.config.execution import PrecisionConfig, ModelParallelConfig
+from stretto.config.execution import ModelParallelConfig, PrecisionConfig
 from stretto.config.model import ModelConfig
 from stretto.config.training import SCHEDULES, OptimConfig
 
@@ -20,10 +20,10 @@ __all__ = [
     "ExportConfig",
     "GenerateConfig",
     "ModelConfig",
+    "ModelParallelConfig",
     "OptimConfig",
     "PrecisionConfig",
     "PrepareConfig",
-    "ModelParallelConfig",
     "TrainConfig",
     "TrainedModelConfig",
 ]

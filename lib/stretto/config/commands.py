@@ -8,8 +8,8 @@ from stretto.config.execution import (
     DeviceConfig,
     ForwardConfig,
     KernelConfig,
-    ParallelConfig,
     ModelParallelConfig,
+    ParallelConfig,
 )
 from stretto.config.model import LoraConfig, ModelConfig, PretrainedModelConfig
 from stretto.config.training import CheckpointConfig, LogConfig, OptimConfig, StepConfig

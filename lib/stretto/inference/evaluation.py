@@ -41,7 +41,9 @@ def _evaluate(config: EvaluateConfig, mesh: Mesh) -> float:
     trained.blueprint.check_fits(tokenizer, rows.seq_len)
     loader = ModelLoader(trained, mesh, config.train, config.parallel, bool(config.train.compile))
     in_slices = bool(stored) and stored["config"]["train"]["recompute"] == "slice"
-    plan = loader.plan(lambda planner: planner.for_evaluation(rows.seq_len, config.train.micro_batch, in_slices))
+    plan = loader.plan(
+        lambda planner: planner.for_evaluation(rows.seq_len, config.train.micro_batch, in_slices)
+    )
     if plan:
         loss = _loss_in_stages(loader.load_stages(plan), rows, plan.micro_batch, mesh)
     else:

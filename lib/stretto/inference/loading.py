@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from stretto.comm.mesh import Mesh, gather, on_first_rank
-from stretto.config import PrecisionConfig, ModelParallelConfig
+from stretto.config import ModelParallelConfig, PrecisionConfig
 from stretto.inference.trained import Trained
 from stretto.models.language_model import LanguageModel
 from stretto.models.pipeline import Pipeline, parts_of

@@ -67,7 +67,9 @@ class Pass:
             guards.compare_ranks(modules, self.group, slices[0].positions.device)
         self.run = runner = replace(run, random=self.drops or bool(self.foreign))
         if self.foreign:
-            self.guard = StepGuard(guards, runner, steps, self.group, slices, {} if audits is None else audits)
+            self.guard = StepGuard(
+                guards, runner, steps, self.group, slices, {} if audits is None else audits
+            )
 
     @contextmanager
     def forward(

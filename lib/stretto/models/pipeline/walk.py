@@ -42,7 +42,9 @@ class ForwardWalk:
         self.chains = {unit: chain for chain in chains for unit in chain}
         self.histories: dict[tuple[range, int], StoredHistory] = {}  # by chain and stage
         self.inbox: dict[tuple[Kind, int, int], Callable[[], Tensor]] = {}  # by the action that will read it
-        self.total = torch.zeros((), dtype=torch.promote_types(route.dtype, torch.float32), device=route.device)
+        self.total = torch.zeros(
+            (), dtype=torch.promote_types(route.dtype, torch.float32), device=route.device
+        )
 
     def run(self, actions: Sequence[Action]) -> Tensor:
         """Without its later chains, a schedule is one for the earlier."""

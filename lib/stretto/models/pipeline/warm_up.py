@@ -12,8 +12,8 @@ from stretto.comm.pipe import Pipe
 from stretto.models.inputs import Inputs
 from stretto.models.pipeline.pipeline import Pipeline
 from stretto.models.pipeline.stage import StageRunner
-from stretto.models.pipeline.units import units_in
 from stretto.models.pipeline.training_walk import TrainingWalk, Watcher
+from stretto.models.pipeline.units import units_in
 from stretto.overlap.gradients import WeightGradients
 from stretto.overlap.pipeline import Action
 

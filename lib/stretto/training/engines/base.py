@@ -22,7 +22,7 @@ from stretto.nn import Fill, Shard, shards
 from stretto.nn.state import move_buffers
 from stretto.ops.adamw import adamw_step_
 from stretto.runtime.private import copy_each_, norm_of_each
-from stretto.training.engines.state import ParameterGroup, StateView, Partition
+from stretto.training.engines.state import ParameterGroup, Partition, StateView
 
 
 class Engine(ABC):

@@ -34,7 +34,7 @@ from stretto.training.engines import deepspeed_internals as internals
 from stretto.training.engines.base import Engine, adopt
 from stretto.training.engines.lockstep import Lockstep
 from stretto.training.engines.regather import regathering
-from stretto.training.engines.state import StateView, Partition, Segment, segments_within
+from stretto.training.engines.state import Partition, Segment, StateView, segments_within
 
 BUCKET = 1 << 24  # most elements in one reduction; DeepSpeed keeps two buffers of this size
 
