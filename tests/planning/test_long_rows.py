@@ -82,3 +82,18 @@ def test_the_summary_of_a_long_pipeline_is_short_and_says_what_is_yet_to_be_meas
     text = summary(config, facts, make_plan(config, facts, Hardware.described(16, 80)), {})
     assert re.findall(r"rank (\d+):", text) == ["0", "1", "15"]
     assert "a real run measures its own" in text
+
+
+@pytest.mark.parametrize("offload", ["false", "true"])
+def test_a_job_on_deepspeed_is_advised_to_leave_it_for_a_pipeline(offload):
+    config, facts = llama(2**17, f"parallel.zero=3 parallel.offload={offload}")
+    advice = remedy(config, facts, make_plan(config, facts, Hardware.described(8, 48)))
+    assert (advice["parallel.zero"], advice["train.recompute"]) == (1, "slice")
+    assert advice.get("parallel.offload") == (False if offload == "true" else None)
+
+
+def test_the_summary_advises_no_lora_to_a_job_that_has_it_and_names_a_key_without_effect():
+    config, facts = llama(2048, "lora.rank=8 parallel.stages=4")
+    text = summary(config, facts, make_plan(config, facts, Hardware.described(1, 8)), {})
+    assert "no: use more ranks, or a lower data.seq_len\n" in text
+    assert "parallel.stages=4: there is no pipeline without parallel.pp" in text

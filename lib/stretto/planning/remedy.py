@@ -48,8 +48,8 @@ def _changes(
     recomputations = ["full", "slice"] if "recompute" in model.options else ["slice"]
     # Later choices cost less speed, so they vary first. Each list starts with the job's present value.
     choices: dict[str, list[Any]] = {
-        "parallel.offload": [plan.offload, True],
-        "parallel.zero": list(range(plan.zero, 4)),
+        "parallel.offload": [plan.offload, not plan.offload],
+        "parallel.zero": [*range(plan.zero, 4), min(plan.zero, 1)],
         "parallel.tp": [plan.tp, *(tp for tp in range(plan.tp, RANKS_IN_A_NODE + 1) if ranks % tp == 0)],
         "parallel.pp": [plan.pp, *(pp for pp in range(plan.pp, len(model.parts) + 1) if ranks % pp == 0)],
         "train.recompute": [plan.recompute, *recomputations],
@@ -60,14 +60,17 @@ def _changes(
     jobs = (dict(zip(choices, values, strict=True)) for values in itertools.product(*allowed))
     changes = [{key: new for key, new in job.items() if new != choices[key][0]} for job in jobs]
     # Either kind of recomputation costs a second forward pass, which is more than any layout does.
-    changes.sort(key=lambda change: ("parallel.offload" in change, "train.recompute" in change))
-    return [change for change in changes if _is_worth_trying(config, change)]
+    changes.sort(key=lambda change: (change.get("parallel.offload", False), "train.recompute" in change))
+    return [change for change in changes if _is_worth_trying(config, plan, change)]
 
 
-def _is_worth_trying(config: TrainConfig, change: dict[str, Any]) -> bool:
+def _is_worth_trying(config: TrainConfig, plan: Plan, change: dict[str, Any]) -> bool:
     other = overridden(config, change)
     if not is_staged(other):
-        return "parallel.slices" not in change  # without stages, slices save no memory
+        # Without stages, slices save no memory, and there is no reason to leave DeepSpeed.
+        lowers_zero = change.get("parallel.zero", plan.zero) < plan.zero
+        drops_offload = plan.offload and not other.parallel.offload
+        return not (lowers_zero or drops_offload or "parallel.slices" in change)
     if other.parallel.pp > 1 and change.get("train.recompute") == "full":
         return False  # recomputing slices takes as long there, and saves more
     return other.parallel.slices != "auto" or "train.micro_batch" not in change  # auto lowers it itself

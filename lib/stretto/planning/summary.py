@@ -35,6 +35,7 @@ def summary(
         "layout": f"{plan.hardware.device}, {_ranks(plan)}, {_engine(plan)}",
         "plan": f"slices {slices}, wire {plan.wire}, {plan.precision}, recompute {plan.recompute}",
         **(_pipeline(model, plan, plan.pipeline, seq_len) if plan.pipeline else {}),
+        "unused": _unused(config, plan),
         "on": _paths_on(plan),
         "off": _paths_off(plan),
         "steps": _steps(config, plan, length),
@@ -78,7 +79,7 @@ def _engine(plan: Plan) -> str:
 def _pipeline(model: ModelFacts, plan: Plan, pipeline: PipelinePlan, seq_len: int) -> dict[str, str]:
     cuts = split(range(0, plan.micro_batch * seq_len + 1, seq_len), pipeline.slices, pipeline.horizon)
     sizes = [stop - start for start, stop in itertools.pairwise(cuts)]
-    lines = {"slices": f"{_span(min(sizes), max(sizes))} tokens each"}
+    lines = {"slices": f"{_span(min(sizes), max(sizes))} {'token' if max(sizes) == 1 else 'tokens'} each"}
     if sizes[0] > 1.1 * sizes[-1] and plan.micro_batch == 1:
         lines["slices"] += ", shorter along the row as attention grows"
     if plan.pp > 1:
@@ -95,6 +96,13 @@ def _pipeline(model: ModelFacts, plan: Plan, pipeline: PipelinePlan, seq_len: in
     return lines
 
 
+def _unused(config: TrainConfig, plan: Plan) -> str:
+    """It is no error, because a sweep over `parallel.pp` may include 1."""
+    if plan.pipeline or config.parallel.stages == "auto":
+        return ""
+    return f"parallel.stages={config.parallel.stages}: there is no pipeline without parallel.pp above 1"
+
+
 def _span(least: int, most: int) -> str:
     return f"{most:,}" if least == most else f"{least:,} to {most:,}"
 
@@ -107,7 +115,7 @@ def _held(model: ModelFacts, stages: Sequence[Stage], rank: int) -> str:
     steps = [part - 1 for part in own if 0 < part < last]
     starts, stops = [s for s in steps if s - 1 not in steps], [s + 1 for s in steps if s + 1 not in steps]
     spans = ", ".join(f"{a / per_layer:g}-{b / per_layer:g}" for a, b in zip(starts, stops, strict=True))
-    count = f"{len(steps) / per_layer:g} {'layer' if len(steps) <= per_layer else 'layers'}"
+    count = f"{len(steps) / per_layer:g} {'layer' if len(steps) == per_layer else 'layers'}"
     return ", ".join(
         filter(None, [(0 in own) * "embedding", spans and f"{count} ({spans})", (last in own) * "head"])
     )
@@ -166,5 +174,7 @@ def _wrapped(items: list[str]) -> str:
 def _remedy(config: TrainConfig, model: ModelFacts, plan: Plan) -> str:
     overrides = remedy(config, model, plan)
     if overrides is None:
+        if model.parameters.frozen:
+            return "no: use more ranks, or a lower data.seq_len"
         return "no: use more ranks, a lower data.seq_len, or lora.rank"
     return "no, but with " + " ".join(f"{key}={value}".lower() for key, value in overrides.items())
