@@ -46,7 +46,8 @@ class Case:
     link: float = 15.0  # GB/s in each direction, for each rank
     nodes: int = 1
     network: float = 0.0  # GB/s in each direction, for each node; 0 is no limit
-    gflops: float = 2.0  # of each rank of the scale model; 0 for real cores at their own speed
+    # Of each rank of the scale model; at twice this, two cores barely keep up. 0 is for real cores.
+    gflops: float = 1.0
     wire_ratio: float = 0.0  # in place of `link`: the rate at which TP's wire time is this times its compute
     gib: float = 0.0  # of each card, for Stretto to plan with; 0 is this machine's memory
 
@@ -129,9 +130,9 @@ CASES = {
     "8x8k": Case(),
     "8x8k-slow": Case(link=2.5),
     "8x8k-fast": Case(link=300),
-    "1x32k": Case(rows=1, length=32768, gflops=1),  # its messages are small, so Gloo's latency would count
+    "1x32k": Case(rows=1, length=32768),
     "2x32k": Case(rows=2, length=32768),
-    "tied-3b": Case("llama-3b", gflops=1),
+    "tied-3b": Case("llama-3b"),
     "tied-1b": Case("llama-1b", gflops=0.5),
     "two-nodes": Case(link=300, nodes=2, network=3.125),
     "real-8x512": _REAL,

@@ -100,7 +100,7 @@ def test_stretto_in_slices_and_the_peers_model_agree_and_are_charged_the_limit(m
 
 
 def test_the_scale_model_keeps_the_real_ratio_of_wire_to_compute():
-    case = CASES["8x8k"]
+    case = parse_case("8x8k:gflops=2")
     assert case.rate(case.link) == pytest.approx(12.8e6)
     flops = 8 * 8192 * (6 * 7.505e9 + 7 * 32 * 4096 * 8192)  # Llama-3-8B without its embedding
     assert case.seconds(case.flops) / case.slowdown == pytest.approx(flops / 8 / 150e12, rel=2e-3)

@@ -40,6 +40,12 @@ def test_a_slow_link_gets_fewer_stages():
     assert len(slow.pipeline.stages) < len(fast.pipeline.stages)
 
 
+def test_the_heads_rank_gets_more_layers_if_few_tokens_are_targets():
+    plans = (planned(LLAMA, rates=replace(Rates.assumed("cuda"), targets=share)) for share in (1.0, 0.1))
+    of_text, of_chats = (sum(len(s.parts) for s in plan.pipeline.stages if s.rank == 0) for plan in plans)
+    assert of_chats > of_text
+
+
 def test_given_sizes_are_kept_and_need_no_measurement():
     plan = planned("parallel.pp=2 parallel.slices=3 parallel.stages=2 train.micro_batch=2 model.layers=8")
     assert (plan.slices, plan.micro_batch, len(plan.pipeline.stages), plan.needs_probe) == (3, 2, 4, False)

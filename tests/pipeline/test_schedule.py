@@ -162,6 +162,14 @@ def test_cuts_are_near_the_best_of_all(seed):
     assert max(loads(costs, stages).values()) <= 1.1 * best
 
 
+@pytest.mark.parametrize(("layers", "head", "ranks", "per_rank"), [(12, 15, 25, 1), (24, 30, 49, 2)])
+def test_every_rank_gets_a_part_however_large_the_head(layers, head, ranks, per_rank):
+    costs = [0, *[1, 2.2] * layers, head]
+    stages = cut_stages(costs, [0] * len(costs), ranks, per_rank)
+    assert [part for stage in stages for part in stage.parts] == list(range(len(costs)))
+    assert {stage.rank for stage in stages} == set(range(ranks))
+
+
 def test_cuts_leave_each_rank_room():
     """Llama-8B on eight ranks: the embedding takes no time, but as much memory as the head."""
     costs, sizes = [0, *[81, 176] * 32, 525], [525, *[42, 176] * 32, 525]

@@ -48,10 +48,10 @@ ALL_PEERS = [
 _PIPELINES = ["pipeline:interleaved-zb:plain-head", "pipeline:zbv:plain-head"]
 BEST_PEERS = {
     "8x8k": [*_PIPELINES, "fsdp", "fsdp:keep", "fsdp:recompute", "ddp"],
-    "8x8k-slow": [*_PIPELINES, "pipeline:interleaved:recompute"],
-    "8x8k-fast": ["pipeline:zbv:plain-head", "fsdp", "ddp"],
-    "1x32k": ["ulysses:keep", "ulysses:recompute"],
-    "2x32k": ["ulysses:keep", "ulysses:recompute"],
+    "8x8k-slow": _PIPELINES,
+    "8x8k-fast": ["fsdp:keep", "ddp"],
+    "1x32k": ["ulysses:keep", "ulysses:recompute", "tp"],
+    "2x32k": ["ulysses:keep"],
     "tied-3b": ["pipeline:zbv:plain-head", "fsdp:keep", "ddp"],
     "real-8x512": [*_PIPELINES, "pipeline:dualpipev:plain-head", "ddp"],
     "real-1x4k": ["pipeline:gpipe", "pipeline:zbv:plain-head", "ulysses:keep", "tp"],

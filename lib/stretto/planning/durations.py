@@ -28,6 +28,7 @@ class Durations(NamedTuple):
         matmuls, trained, attention = np.array([part.arithmetic for part in model.parts]).T / plan.tp
         if plan.precision == "fp8":  # those matmuls make their weights' gradients themselves
             trained = np.maximum(trained, matmuls * [p.local_trained > p.local_frozen for p in model.parts])
+        matmuls[-1], trained[-1] = rates.targets * matmuls[-1], rates.targets * trained[-1]
         per_multiply = units.tokens / [rates.matmul_on(tokens) for tokens in units.slice_tokens]
         in_matmuls, weights = np.outer(per_multiply, matmuls), np.outer(per_multiply, trained)
         in_attention = np.outer(units.pairs / rates.attention, attention)

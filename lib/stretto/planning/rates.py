@@ -20,6 +20,7 @@ class Rates:
     link: float  # bytes a second between neighbours in the pipeline
     latency: float  # seconds
     host: float  # seconds in which the host issues one step of a block on one slice, forward
+    targets: float = 1.0  # the share of the data's tokens that the head works on
 
     @classmethod
     def assumed(cls, device: str) -> "Rates":
@@ -43,7 +44,7 @@ class Rates:
         unit, size = ("TFLOP/s", 1e12) if max(self.matmul) > 1e12 else ("GFLOP/s", 1e9)
         return (
             f"matmuls {2 * max(self.matmul) / size:.3g} {unit} from about {self.efficient_tokens:,} tokens; "
-            f"attention {2 * self.attention / size:.3g}"
+            f"attention {2 * self.attention / size:.3g} {unit}"
         ) + (f"; link {self.link / 1e9:.3g} GB/s" if with_link else "")
 
     @property

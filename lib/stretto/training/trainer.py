@@ -1,7 +1,7 @@
 """Sets a run up, new or resumed, and sees it through."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -169,6 +169,7 @@ class Trainer:
         if rates is None:
             most_tokens = config.train.micro_batch * seq_len
             rates = measure_rates(self.blueprint.architecture, plan, most_tokens, seq_len, mesh)
+            rates = replace(rates, targets=self.rows.targets / (len(self.rows) * seq_len))
         self.plan = _agreed_plan(config, self.facts, plan.hardware, mesh, rates)
         return rates.describe(with_link=plan.pp > 1)
 

@@ -43,6 +43,8 @@ def cut_stages(
     count, moves = len(costs), _moves(len(route))
     cuts = np.abs(cost_before[:, None] - np.linspace(0, ranks, len(route) + 1)).argmin(0).clip(1, count - 1)
     cuts[0], cuts[-1] = 0, count
+    if not (np.diff(cuts) @ on_rank).all():  # the search cannot fetch a part for a rank from far away
+        cuts = _with_a_part_for_each(cuts, ranks)
     while True:
         tried = cuts + moves
         parts = np.diff(tried)
@@ -53,6 +55,16 @@ def cut_stages(
         cuts = tried[scores.argmin()]
     spans = (range(start, stop) for start, stop in itertools.pairwise(cuts.tolist()))
     return [Stage(rank, parts) for rank, parts in zip(route, spans, strict=True) if parts]
+
+
+def _with_a_part_for_each(cuts: np.ndarray, ranks: int) -> np.ndarray:
+    """Push cuts along until each stage on the way to the last rank has a part, as far as there are enough."""
+    cuts, parts = cuts.copy(), cuts[-1]
+    first = np.arange(1, min(ranks + 1, len(cuts) - 1))  # the cuts that end those stages
+    # Each lies one part after the last, and further by what the stages before it have to spare.
+    spare = np.maximum.accumulate(cuts[first] - first)
+    cuts[first] = first + spare.clip(0, max(parts - 1 - len(first), 0))
+    return np.maximum.accumulate(cuts)
 
 
 def _moves(stages: int) -> np.ndarray:
