@@ -150,6 +150,7 @@ def test_a_missing_wandb_is_named(job):
         ("gptj-6b", 6_050_882_784),
         ("llama-1b", 1_235_814_400),
         ("llama-8b", 8_030_261_248),
+        ("llama-70b", 70_553_706_496),
     ],
 )
 def test_presets_have_the_published_sizes(preset, parameters, capsys):

@@ -42,11 +42,11 @@ class Mesh:
         # Hosts agree over Gloo, which never waits for a GPU. All ranks must issue a group's collectives
         # in one order, so the thread that writes checkpoints has a group to itself.
         everyone = [list(range(self.world))]
-        self.control = self._new_group(everyone, timeout, "gloo") if self.world > 1 else None
-        self.background = self._new_group(everyone, timeout, "gloo") if self.world > 1 else None
+        self.control = self.new_group(everyone, timeout, "gloo") if self.world > 1 else None
+        self.background = self.new_group(everyone, timeout, "gloo") if self.world > 1 else None
         # The hosts that have the same stages, for what the other ranks of a pipeline take no part in.
         by_stage = torch.arange(self.world, device="cpu").view(pp, -1).tolist()
-        self.stage_control = self.control if pp == 1 else self._new_group(by_stage, timeout, "gloo")
+        self.stage_control = self.control if pp == 1 else self.new_group(by_stage, timeout, "gloo")
 
     def close(self) -> None:
         """Destroy the groups. Every rank must call it, once no CUDA graph holds a collective of theirs."""
@@ -69,7 +69,7 @@ class Mesh:
         """The groups are made here, because those that `DeviceMesh` makes have torch's default timeout."""
         grid = torch.arange(self.world, device="cpu").view(self.pp, self.replicas, self.tp)
         groups = [
-            self._new_group(grid.movedim(axis, -1).reshape(-1, size).tolist(), timeout)
+            self.new_group(grid.movedim(axis, -1).reshape(-1, size).tolist(), timeout)
             for axis, size in enumerate(grid.shape)
         ]
         return DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=AXES)
@@ -80,7 +80,7 @@ class Mesh:
         group = self.device_mesh.get_group(axis)
         return group if group.size() > 1 else None
 
-    def _new_group(
+    def new_group(
         self, rank_lists: list[list[int]], timeout: timedelta | None, backend: str | None = None
     ) -> ProcessGroup:
         """Make a group of each list of ranks, and return the one that this rank is in."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from stretto.config.checks import one_of
+from stretto.config.cluster import ClusterConfig
 from stretto.config.execution import (
-    ClusterConfig,
     DeviceConfig,
     ForwardConfig,
     KernelConfig,

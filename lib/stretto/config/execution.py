@@ -80,19 +80,6 @@ class ParallelConfig(ModelParallelConfig):
 
 
 @dataclass
-class ClusterConfig:
-    ranks: int | None = option(
-        None, "the world size that a dry run plans for; null is this job's, or pp x tp", most=2**20
-    )
-    gpu_gib: float | None = option(
-        None, "the memory of each GPU that it plans for; null is this machine's device"
-    )
-
-    def __post_init__(self) -> None:
-        at_least(1, "cluster.", self, "ranks", "gpu_gib")
-
-
-@dataclass
 class DeviceConfig:
     device: str = option("auto", "auto, cpu or cuda")
 

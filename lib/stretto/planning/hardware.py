@@ -1,9 +1,15 @@
 """The hardware that a job is planned for: the machine at hand, or a cluster that is only described."""
 
+import itertools
+import math
+import os
+import socket
 from dataclasses import dataclass, replace
 
 import torch
 
+from stretto.comm.mesh import Mesh, gather
+from stretto.config.cluster import ClusterConfig
 from stretto.ops.attention_cuda import flash_can_train
 from stretto.runtime.meter import device_memory
 from stretto.runtime.toolchain import missing_tool
@@ -21,6 +27,15 @@ class Hardware:
     flash: bool = True  # False if torch has no flash attention for this GPU, whatever the heads
     nvidia: bool = True
     others: frozenset[tuple[int, int]] = frozenset()  # higher capabilities, where the ranks' cards differ
+    node_size: int | None = None  # neighbouring ranks that share a node; None is all
+
+    @property
+    def per_node(self) -> int:
+        return min(self.node_size or self.ranks, self.ranks)
+
+    @property
+    def nodes(self) -> int:
+        return math.ceil(self.ranks / self.per_node)
 
     @classmethod
     def of(cls, device: torch.device, ranks: int) -> "Hardware":
@@ -36,6 +51,23 @@ class Hardware:
         )
 
     @classmethod
+    def survey(cls, mesh: Mesh) -> "Hardware":
+        """Of the job's own ranks. Every rank calls it, and all get the same.
+
+        Nodes of different sizes count as equal parts of which none spans two.
+        """
+        own = (
+            cls.of(mesh.device, mesh.world),
+            socket.gethostname(),
+            int(os.environ.get("LOCAL_WORLD_SIZE", 0)),
+        )
+        devices, hosts, launched = zip(*gather(own, mesh.control), strict=True)
+        neighbours = (len(list(ranks)) for _, ranks in itertools.groupby(hosts))
+        # Containers of one node can have different names, so the launcher's word comes first.
+        sizes = launched if all(launched) else neighbours
+        return replace(cls.weakest(list(devices)), node_size=math.gcd(mesh.world, *sizes))
+
+    @classmethod
     def weakest(cls, ranks: list["Hardware"]) -> "Hardware":
         """What all of these ranks can do."""
         capabilities = {rank.capability for rank in ranks if rank.capability}
@@ -49,6 +81,8 @@ class Hardware:
         )
 
     @classmethod
-    def described(cls, ranks: int, gpu_gib: float) -> "Hardware":
+    def described(cls, ranks: int, gpu_gib: float, per_node: int | None = None) -> "Hardware":
         """GPUs of which only the memory is known. They are taken to be Hopper cards, which refuse nothing."""
-        return cls("cuda", ranks, gpu_gib * GIB, (9, 0))
+        return cls(
+            "cuda", ranks, gpu_gib * GIB, (9, 0), node_size=per_node or ClusterConfig().per_node(ranks)
+        )

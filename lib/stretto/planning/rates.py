@@ -1,13 +1,28 @@
-"""How fast the devices compute and the links carry, as far as a pipeline's schedule depends on it."""
+"""How fast the devices compute and the links carry."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
+from stretto.config.cluster import BUS_GBS, NETWORK_GBS, TFLOPS
 from stretto.nn.costs import ATTENTION_RATE
 from stretto.ops.matmul import matmul
 from stretto.runtime.meter import Moment
+
+# For each parameter, the norm reads a gradient; AdamW reads four fp32 values and writes three, and a weight
+# in bf16; and the gradient is zeroed.
+UPDATE_BYTES = 4 + 30 + 4
+# From the A100 to the H100 and the RTX 4090, a card does about this many FLOPs while it moves one byte.
+FLOPS_PER_BYTE = 220
+
+
+@dataclass(frozen=True)
+class Link:
+    rate: float  # bytes a second in each direction, while all ranks send and receive
+    latency: float  # seconds for one small message
+    busy: float = 0.0  # seconds of its processor that a rank loses for each byte that it sends and receives
 
 
 @dataclass(frozen=True)
@@ -17,35 +32,58 @@ class Rates:
     tokens: tuple[int, ...]  # rising
     matmul: tuple[float, ...]  # on so many tokens at once, forward and backward
     attention: float
-    link: float  # bytes a second between neighbours in the pipeline
-    latency: float  # seconds
+    stream: float  # bytes a second that elementwise kernels read and write
+    update: float  # parameters a second through the gradient's norm and AdamW
     host: float  # seconds in which the host issues one step of a block on one slice, forward
+    runs_ahead: bool  # whether matmuls go on while the host works
+    bus: Link  # of one rank, within its node
+    network: Link  # of a whole node, whose ranks share it
+    shards: tuple[int, ...] = (1,)  # rising tensor-parallel sizes
+    narrowed: tuple[float, ...] = (1.0,)  # the share of its rate that a matmul keeps at each
     targets: float = 1.0  # the share of the data's tokens that the head works on
 
     @classmethod
-    def assumed(cls, device: str) -> "Rates":
-        """Without a measurement: a GPU of 150 TFLOP/s on PCIe, or one core of a CPU."""
+    def assumed(cls, device: str, tflops: float | None = None) -> "Rates":
+        """Without a measurement: a GPU on PCIe, or one core of a CPU. `tflops` is its rate on large matmuls."""
         if device == "cuda":  # a slice needs about a thousand tokens to fill the card
-            return cls._of_peak(75e12, 192, range(8, 15), link=12e9, latency=2e-5, host=2e-4)
-        return cls._of_peak(25e9, 16, range(4, 11), link=1e9, latency=1e-4, host=2e-4)
+            peak, half, exponents = (tflops or TFLOPS) * 1e12 / 2, 192, range(8, 15)
+            stream = 2 * peak / FLOPS_PER_BYTE
+            bus, network = Link(BUS_GBS * 1e9, 1e-5), Link(NETWORK_GBS * 1e9, 3e-5)
+        else:
+            peak, half, exponents, stream = (tflops or 0.05) * 1e12 / 2, 16, range(4, 11), 1e10
+            bus = network = Link(1e9, 1e-4)
+        tokens = tuple(2**exponent for exponent in exponents)
+        return cls(
+            tokens,
+            tuple(peak * n / (n + half) for n in tokens),  # half of the peak on `half` tokens
+            attention=ATTENTION_RATE * peak,
+            stream=stream,
+            update=stream / UPDATE_BYTES,
+            host=2e-4,
+            runs_ahead=device == "cuda",
+            bus=bus,
+            network=network,
+        )
 
     @classmethod
-    def _of_peak(cls, peak: float, half: int, exponents: range, **others: float) -> "Rates":
-        """`half` is the number of tokens on which a matmul reaches half of the `peak`."""
-        tokens = tuple(2**exponent for exponent in exponents)
-        return cls(tokens, tuple(peak * n / (n + half) for n in tokens), ATTENTION_RATE * peak, **others)
+    def from_json(cls, stored: dict[str, Any]) -> "Rates":
+        """The inverse of `asdict`."""
+        values = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+        return cls(**values | {key: Link(**stored[key]) for key in ("bus", "network")})
 
-    def matmul_on(self, tokens: int) -> float:
-        """Below the smallest size, a matmul is taken to get no shorter."""
+    def with_links(self, bus_gbs: float | None, network_gbs: float | None) -> "Rates":
+        """With those rates that are given."""
+        given = {"bus": bus_gbs, "network": network_gbs}
+        links: dict[str, Any] = {
+            name: replace(getattr(self, name), rate=gbs * 1e9) for name, gbs in given.items() if gbs
+        }
+        return replace(self, **links)
+
+    def matmul_on(self, tokens: int, tp: int = 1) -> float:
+        """With one of `tp` ranks' share of the weight. Below the smallest size, a matmul gets no shorter."""
         rate = np.interp(np.log(tokens), np.log(self.tokens), self.matmul)
-        return float(rate) * min(tokens / self.tokens[0], 1)
-
-    def describe(self, with_link: bool) -> str:
-        unit, size = ("TFLOP/s", 1e12) if max(self.matmul) > 1e12 else ("GFLOP/s", 1e9)
-        return (
-            f"matmuls {2 * max(self.matmul) / size:.3g} {unit} from about {self.efficient_tokens:,} tokens; "
-            f"attention {2 * self.attention / size:.3g} {unit}"
-        ) + (f"; link {self.link / 1e9:.3g} GB/s" if with_link else "")
+        share = np.interp(np.log(tp), np.log(self.shards), self.narrowed)
+        return float(rate * share) * min(tokens / self.tokens[0], 1)
 
     @property
     def efficient_tokens(self) -> int:

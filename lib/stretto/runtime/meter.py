@@ -1,11 +1,12 @@
 """Measures steps without making the host wait for the device."""
 
-import os
 import resource
 import time
 
 import torch
 from torch import Tensor
+
+from stretto.runtime.host_limits import room_for_tensors
 
 
 class Moment:
@@ -39,11 +40,10 @@ class Reading:
 
 
 def device_memory(device: torch.device) -> int:
-    """In bytes: all of a GPU's, or this rank's share of the machine's."""
+    """In bytes: all of a GPU's, or what this rank's tensors can have of the machine's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return room_for_tensors()
 
 
 def peak_memory(device: torch.device) -> int:

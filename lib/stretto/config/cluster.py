@@ -1,0 +1,55 @@
+"""The keys that describe the hardware for a dry run."""
+
+from dataclasses import dataclass
+
+from stretto.errors import StrettoError
+from stretto.runtime.options import check_numbers, option
+
+# What a dry run assumes: an ordinary server with PCIe cards, on 100 Gbit/s Ethernet.
+GPUS_PER_NODE, TFLOPS, BUS_GBS, NETWORK_GBS = 8, 150.0, 15.0, 12.5
+
+
+@dataclass
+class ClusterConfig:
+    ranks: int | None = option(
+        None, "the world size that a dry run plans for; null is this job's, or pp x tp", least=1, most=2**20
+    )
+    gpus_per_node: int | None = option(
+        None, f"ranks that share a node; null is this job's, or up to {GPUS_PER_NODE}", least=1, most=2**20
+    )
+    gpu_gib: float | None = option(
+        None, "the memory of each GPU; null plans for this machine's device, and times it", least=1
+    )
+    tflops: float | None = option(
+        None,
+        f"what one GPU sustains in large bf16 matmuls, such as 650 on an H100; null is {TFLOPS:g}",
+        least=1e-3,
+        most=1e6,
+    )
+    bus_gbs: float | None = option(
+        None,
+        f"GB/s each way between a GPU and its node's others, such as 370 on NVLink; null is {BUS_GBS:g}",
+        least=1e-3,
+        most=1e6,
+    )
+    network_gbs: float | None = option(
+        None,
+        f"GB/s each way between a whole node and the others; null is {NETWORK_GBS:g}, or 100 Gbit/s",
+        least=1e-3,
+        most=1e6,
+    )
+
+    def __post_init__(self) -> None:
+        check_numbers(self, "cluster.")
+
+    def per_node(self, ranks: int, most: int = GPUS_PER_NODE) -> int:
+        """Of so many ranks. Without the key, they fill the fewest equal nodes that have room for `most`."""
+        if self.gpus_per_node is None:
+            return max(count for count in range(1, most + 1) if ranks % count == 0)
+        if ranks > self.gpus_per_node and ranks % self.gpus_per_node:
+            whole = ranks - ranks % self.gpus_per_node
+            raise StrettoError(
+                f"{ranks} ranks do not fill nodes of cluster.gpus_per_node={self.gpus_per_node}. "
+                f"Set cluster.ranks to {whole} or {whole + self.gpus_per_node}."
+            )
+        return min(self.gpus_per_node, ranks)

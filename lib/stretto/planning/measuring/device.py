@@ -1,0 +1,229 @@
+"""Times one rank's kernels and its host, on tensors of the job's shapes or as large as is quick and safe."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stretto.config import TrainConfig
+from stretto.models.config import GPTConfig
+from stretto.models.language_model import build_block
+from stretto.nn import Packing, ParallelContextDecoder
+from stretto.nn.costs import ATTENTION_BACKWARD, ATTENTION_RATE
+from stretto.ops.adamw import adamw_step_
+from stretto.ops.attention import attention
+from stretto.ops.matmul import add_weight_gradient_, matmul
+from stretto.planning.hardware import Hardware
+from stretto.planning.kernels import kernels_for_inference
+from stretto.planning.precision import precision_on, weight_dtype
+from stretto.planning.rates import UPDATE_BYTES, Rates
+from stretto.runtime.meter import Moment
+from stretto.runtime.private import keep_gpu_busy
+
+WIDEST = {"cpu": 2048, "cuda": 8192}  # a wider matrix is no more efficient
+LONG = 0.06  # seconds; a matmul that takes so long is as efficient as any larger one
+SECONDS, ROUNDS = 1.5, (3, 7)  # the trials take turns for this long, within these counts
+GPU_REPEATS = 8  # its kernels are too short to time one by one
+HEAD_START = 10**7  # cycles for which a GPU is held up, so that its host has queued the repeats by then
+
+
+class _Trial(NamedTuple):
+    run: Callable[[], object]
+    work: float
+
+
+def measure_device(config: TrainConfig, shape: GPTConfig, hardware: Hardware, device: torch.device) -> Rates:
+    """This rank's own rates, with assumed links. It leaves torch's random numbers and peak memory alone."""
+    with kernels_for_inference(device, config.train), torch.no_grad():  # as in backward
+        rates = _Bench(config, shape, hardware, device).rates()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()  # the run's peak is reported, and decides whether graphs have room
+    return rates
+
+
+def rising(values: Sequence[float]) -> list[float]:
+    """The nearest curve that never falls. A larger matmul can run as smaller ones, so a dip is noise."""
+    runs: list[list[float]] = []
+    for value in values:
+        runs.append([value])
+        while len(runs) > 1 and statistics.mean(runs[-2]) > statistics.mean(runs[-1]):
+            runs[-2:] = [runs[-2] + runs[-1]]
+    return [statistics.mean(run) for run in runs for _ in run]
+
+
+class _Bench:
+    def __init__(
+        self, config: TrainConfig, shape: GPTConfig, hardware: Hardware, device: torch.device
+    ) -> None:
+        assert config.data.seq_len and shape.ffn_size
+        self.shape, self.seq_len, self.ranks, self.device = shape, config.data.seq_len, hardware.ranks, device
+        self.dtype, self.assumed = (
+            weight_dtype(precision_on(hardware, config.train)),
+            Rates.assumed(device.type),
+        )
+        self.sum_dtype = (
+            torch.float32 if config.train.matmul_accumulation or device.type == "cpu" else self.dtype
+        )
+        self.generator, self.trials = torch.Generator(device), dict[Hashable, _Trial]()
+        self.room = hardware.memory / 64  # bytes for any one tensor
+        widest = min(WIDEST[device.type], math.isqrt(int(self.room) // 4))
+        self.hidden, self.inner = min(shape.hidden_size, widest), min(shape.ffn_size, widest)
+        rows = min(config.train.micro_batch, config.train.global_batch)
+        most = min(rows * self.seq_len, self.room / (max(self.hidden, self.inner) * self.dtype.itemsize))
+        self.tokens = tuple(n for n in self.assumed.tokens if n <= most) or self.assumed.tokens[:1]
+
+    def rates(self) -> Rates:
+        assert self.shape.ffn_size
+        x, weight = self._random(self.tokens[-1], self.hidden), self._random(self.inner, self.hidden)
+        total = torch.zeros_like(weight, dtype=self.sum_dtype)
+        for tokens in self.tokens:
+            seconds = self._add(tokens, self._matmuls(x[:tokens], weight, total))
+            if seconds is None:
+                return self.assumed
+            if seconds > LONG:
+                break
+        rate, typical = self.trials[tokens].work / seconds, min(tokens, self.assumed.efficient_tokens)
+        shards = sorted({1, min(2, self.ranks), min(8, self.ranks)})
+        for tp in shards[1:]:
+            inner = math.ceil(self.shape.ffn_size / tp)
+            self._add(("tp", tp), self._matmuls(x[:typical], weight[:inner], total[:inner]))
+        self._add("attention", self._attention(tokens, ATTENTION_RATE * rate * 2 * LONG))
+        self._add("stream", self._stream(typical))
+        self._add("host", _host())
+        if self.device.type == "cpu":  # a GPU's kernel would have to be compiled, and only moves memory
+            self._add("update", self._update())
+        found = self._in_turns()
+        curve = rising([found[min(n, tokens)] for n in self.tokens])
+        narrowed = rising([found.get(("tp", tp), found[typical]) for tp in reversed(shards)])[::-1]
+        return replace(
+            self.assumed,
+            tokens=self.tokens,
+            matmul=tuple(curve),
+            shards=tuple(shards),
+            narrowed=tuple(rate / narrowed[0] for rate in narrowed),
+            attention=found.get("attention", ATTENTION_RATE * curve[-1]),
+            stream=found["stream"],
+            update=found.get("update", found["stream"] / UPDATE_BYTES),
+            host=1 / found["host"],
+        )
+
+    def _add(self, name: Hashable, trial: _Trial) -> float | None:
+        """Warm the trial up, and return its seconds.
+
+        On a GPU the kernels have yet to be proved. One that fails is left out, so that the proof can name it.
+        """
+        try:
+            trial.run()
+        except RuntimeError:
+            if self.device.type == "cuda" and name not in ("stream", "host"):
+                return None
+            raise
+        self.trials[name] = trial
+        return self._seconds(name)
+
+    def _in_turns(self) -> dict[Hashable, float]:
+        """Each trial's median rate. They take turns, so that a drift in the clock hits all alike."""
+        rounds: list[dict[Hashable, float]] = []
+        end = time.perf_counter() + SECONDS
+        while len(rounds) < ROUNDS[0] or (len(rounds) < ROUNDS[1] and time.perf_counter() < end):
+            rounds.append({name: self._seconds(name) for name in self.trials})
+        return {
+            name: trial.work / statistics.median(seconds[name] for seconds in rounds)
+            for name, trial in self.trials.items()
+        }
+
+    def _seconds(self, name: Hashable) -> float:
+        device, repeats = _HOST if name == "host" else self.device, 1
+        torch.get_device_module(self.device).synchronize()
+        if device.type == "cuda":
+            keep_gpu_busy(HEAD_START)
+            repeats = GPU_REPEATS
+        start = Moment(device)
+        for _ in range(repeats):
+            self.trials[name].run()
+        return Moment(device).seconds_since(start) / repeats
+
+    def _matmuls(self, x: Tensor, weight: Tensor, total: Tensor) -> _Trial:
+        """The feed-forward network's first layer: forward, and both of its gradients."""
+
+        def run() -> None:
+            y = matmul(x, weight)
+            matmul(y, weight.T)
+            add_weight_gradient_(total, y, x)
+
+        return _Trial(run, 3 * len(x) * weight.numel())
+
+    def _attention(self, tokens: int, most: float) -> _Trial:
+        """On whole rows of about so many tokens in all, or on the start of one, with at most `most` work.
+
+        A GPU needs many heads to be full. A CPU needs one for each thread, and its rate depends on the length.
+        """
+        shape, cuda = self.shape, self.device.type == "cuda"
+        assert shape.head_size and shape.kv_heads
+        size, group = shape.head_size, shape.heads // shape.kv_heads
+        wanted = self.hidden // size if cuda else torch.get_num_threads()
+        kv_heads = min(math.ceil(max(wanted, 1) / group), shape.kv_heads)
+        width = kv_heads * group * size
+        per_pair = (1 + ATTENTION_BACKWARD) * width
+        longest = min(
+            math.sqrt(most / per_pair),
+            self.room / (4 * width),
+            self.assumed.tokens[-1] / 2 if cuda else math.inf,
+        )
+        length = min(self.seq_len, 2 ** int(math.log2(max(longest, 1))))
+        rows = max(int(min(tokens, longest**2 / length, self.room / (4 * width)) // length), 1)
+        q, k, v = (
+            self._random(rows * length, heads, size).requires_grad_()
+            for heads in (kv_heads * group, kv_heads, kv_heads)
+        )
+        (packed,) = Packing.of(rows, length).cut([0, rows * length], self.device)
+
+        @torch.enable_grad()
+        def run() -> None:
+            torch.autograd.grad(attention(q, k, v, packed.offsets, packed.bounds), (q, k, v), q)
+
+        return _Trial(run, per_pair * rows * length**2)
+
+    def _stream(self, tokens: int) -> _Trial:
+        if self.device.type == "cuda":  # or it would all stay in the cache
+            tokens = self.tokens[-1]
+        gate, up = self._random(2, tokens, self.inner)
+        return _Trial(lambda: F.silu(gate) * up, 5 * up.nbytes)
+
+    def _update(self) -> _Trial:
+        size = int(min(4 * self.shape.layers * self.hidden * self.inner, self.room / 4, 2**22))
+        master, grad, *moments = torch.zeros(4, size, dtype=torch.float32, device=self.device)
+        weight = None if self.dtype == torch.float32 else master.to(self.dtype)
+        settings = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1, "step": 1}
+
+        def run() -> None:
+            scale = 1 + torch.linalg.vector_norm(grad)
+            adamw_step_(master, grad, *moments, weight, **settings, grad_scale=scale)  # type: ignore[arg-type, call-arg]
+            grad.zero_()
+
+        return _Trial(run, size)
+
+    def _random(self, *shape: int) -> Tensor:
+        """Not constants, which a GPU multiplies with less power and so at a higher clock."""
+        return torch.randn(shape, generator=self.generator, device=self.device, dtype=self.dtype)
+
+
+_HOST = torch.device("cpu")
+
+
+def _host() -> _Trial:
+    """Blocks so small that the host's own work is all of their time. A GPU's host runs the same Python."""
+    shape = GPTConfig(2, 16, layers=4, heads=2, norm="rms", activation="silu", gated=True, positions="rope")
+    with torch.random.fork_rng(devices=[]):
+        blocks = [build_block(shape, device=_HOST) for _ in range(shape.layers)]
+    decoder, x = ParallelContextDecoder(blocks, slices=1), torch.ones(1, 8, shape.hidden_size, device=_HOST)
+    slices = decoder.cut(Packing.of(*x.shape[:2]), _HOST)
+    steps = sum(len(block.steps()) for block in blocks)
+    return _Trial(torch.enable_grad()(lambda: decoder(x, slices=slices)), steps)
