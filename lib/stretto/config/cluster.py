@@ -42,10 +42,10 @@ class ClusterConfig:
     def __post_init__(self) -> None:
         check_numbers(self, "cluster.")
 
-    def per_node(self, ranks: int, most: int = GPUS_PER_NODE) -> int:
-        """Of so many ranks. Without the key, they fill the fewest equal nodes that have room for `most`."""
+    def per_node(self, ranks: int) -> int:
+        """Of so many ranks. Without the key, they fill the fewest equal nodes of the usual kind."""
         if self.gpus_per_node is None:
-            return max(count for count in range(1, most + 1) if ranks % count == 0)
+            return max(count for count in range(1, GPUS_PER_NODE + 1) if ranks % count == 0)
         if ranks > self.gpus_per_node and ranks % self.gpus_per_node:
             whole = ranks - ranks % self.gpus_per_node
             raise StrettoError(

@@ -11,6 +11,7 @@ import torch
 from stretto.comm.mesh import Mesh, gather
 from stretto.config.cluster import ClusterConfig
 from stretto.ops.attention_cuda import flash_can_train
+from stretto.runtime.host_limits import node_memory
 from stretto.runtime.meter import device_memory
 from stretto.runtime.toolchain import missing_tool
 
@@ -28,6 +29,7 @@ class Hardware:
     nvidia: bool = True
     others: frozenset[tuple[int, int]] = frozenset()  # higher capabilities, where the ranks' cards differ
     node_size: int | None = None  # neighbouring ranks that share a node; None is all
+    host_memory: float | None = None  # bytes of a node, if they are known
 
     @property
     def per_node(self) -> int:
@@ -48,6 +50,7 @@ class Hardware:
             capability=torch.cuda.get_device_capability(device),
             flash=flash_can_train(device, torch.bfloat16, 64, False),
             nvidia=torch.version.hip is None,
+            host_memory=node_memory(),
         )
 
     @classmethod
@@ -76,6 +79,7 @@ class Hardware:
             memory=min(rank.memory for rank in ranks),
             capability=min(capabilities, default=None),
             missing_tool=next((rank.missing_tool for rank in ranks if rank.missing_tool), None),
+            host_memory=min((rank.host_memory for rank in ranks if rank.host_memory), default=None),
             flash=all(rank.flash for rank in ranks),
             others=frozenset(sorted(capabilities)[1:]),
         )

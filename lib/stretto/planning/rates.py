@@ -44,7 +44,7 @@ class Rates:
 
     @classmethod
     def assumed(cls, device: str, tflops: float | None = None) -> "Rates":
-        """Without a measurement: a GPU on PCIe, or one core of a CPU. `tflops` is its rate on large matmuls."""
+        """Without a measurement: a GPU on PCIe, or one core of a CPU. `tflops` is for large matmuls."""
         if device == "cuda":  # a slice needs about a thousand tokens to fill the card
             peak, half, exponents = (tflops or TFLOPS) * 1e12 / 2, 192, range(8, 15)
             stream = 2 * peak / FLOPS_PER_BYTE

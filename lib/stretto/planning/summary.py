@@ -3,46 +3,54 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from stretto.config import TrainConfig
 from stretto.overlap.pipeline import Stage
 from stretto.overlap.split import split
-from stretto.planning.estimate import fits, memory
+from stretto.planning.advice import Advice, advise
+from stretto.planning.estimate import memory
 from stretto.planning.facts import ModelFacts
-from stretto.planning.hardware import GIB
+from stretto.planning.hardware import Hardware
+from stretto.planning.host_memory import host_memory
+from stretto.planning.layout import Layout
 from stretto.planning.length import Length
 from stretto.planning.pipeline import PipelinePlan
 from stretto.planning.plan import Plan
-from stretto.planning.remedy import remedy
+from stretto.planning.rates import Rates
+from stretto.planning.search import Choice
+from stretto.planning.units import arithmetic, counted, digits, duration, size
 
 INDENT = 11  # columns for the headings
-WIDTH = 100  # columns after which a list of fast paths goes on in the next line
+WIDTH = 100  # columns after which a list goes on in the next line
 LISTED_RANKS = 8  # of a longer pipeline, only the first two and the last are shown
+NOTABLE = 0.005  # the least share of a step that is listed
 
 
 def summary(
-    config: TrainConfig, model: ModelFacts, plan: Plan, details: dict[str, str], length: Length | None = None
+    config: TrainConfig, choice: Choice, details: dict[str, str], length: Length | None = None
 ) -> str:
     """`details` holds further lines by their headings. `length` is None if the data was not read."""
-    seq_len = config.data.seq_len
+    model, plan, seq_len = choice.model, choice.plan, config.data.seq_len
     assert seq_len is not None
-    needs = memory(model, plan, seq_len)
-    is_provisional = plan.needs_probe and not plan.pipeline  # a pipeline has a line of its own for that
-    slices = f"{plan.slices} (a real run measures the best count)" if is_provisional else plan.slices
     lines = {
         "model": _model(model),
         **details,
+        "hardware": _hardware(plan.hardware, choice.rates),
         "layout": f"{plan.hardware.device}, {_ranks(plan)}, {_engine(plan)}",
-        "plan": f"slices {slices}, wire {plan.wire}, {plan.precision}, recompute {plan.recompute}",
+        "plan": f"slices {plan.slices}, wire {plan.wire}, {plan.precision}, recompute {plan.recompute}",
         **(_pipeline(model, plan, plan.pipeline, seq_len) if plan.pipeline else {}),
+        "chosen": _chosen(choice),
+        "others": _runners_up(choice),
         "unused": _unused(config, plan),
         "on": _paths_on(plan),
         "off": _paths_off(plan),
         "steps": _steps(config, plan, length),
         "rate": _rate(config),
-        "memory": f"about {_size(sum(needs.values()))} of {_size(plan.hardware.memory)} a rank: "
-        + ", ".join(f"{name} {_size(size)}" for name, size in needs.items()),
-        "fits": "yes" if fits(model, plan, seq_len) else _remedy(config, model, plan),
+        "time": _time(config, choice, length),
+        "memory": _memory(memory(model, plan, seq_len), plan.hardware.memory, "rank"),
+        "host": _host(model, plan),
+        "fits": "yes" if choice.fits else _advice(config, choice),
         "run_dir": config.run_dir,
     }
     return "\n".join(
@@ -52,8 +60,77 @@ def summary(
     )
 
 
-def _size(count: float) -> str:
-    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"
+def _hardware(hardware: Hardware, rates: Rates) -> str:
+    devices = counted(hardware.ranks, "GPU" if hardware.device == "cuda" else "CPU rank")
+    nodes = f" in {hardware.nodes:,} nodes" if hardware.nodes > 1 else ""
+    matmuls = f"matmuls {arithmetic(max(rates.matmul))} from about {rates.efficient_tokens:,} tokens"
+    links = [f"bus {digits(rates.bus.rate / 1e9)} GB/s"] * (hardware.per_node > 1)
+    links += [f"network {digits(rates.network.rate / 1e9)} GB/s a node"] * (hardware.nodes > 1)
+    return _wrapped([f"{devices}{nodes}: {matmuls}", f"attention {arithmetic(rates.attention)}", *links])
+
+
+def _chosen(choice: Choice) -> str:
+    """As overrides, with which a job gets the same layout on any hardware."""
+    overrides = {key: value for key, value in choice.best.layout.overrides().items() if key in choice.chosen}
+    return "\n".join(filter(None, [_wrapped(_typed(overrides), separator=""), *choice.notes]))
+
+
+def _typed(overrides: dict[str, Any]) -> list[str]:
+    return [f"{key}={value}".lower() for key, value in overrides.items()]
+
+
+def _runners_up(choice: Choice) -> str:
+    best = choice.best.time.seconds
+    return "\n".join(
+        f"{_ranks(layout)}, ZeRO-{layout.zero}, recompute {layout.recompute}: "
+        f"{duration(time.seconds)} ({time.seconds / best - 1:+.0%}), {size(needs)}"
+        for layout, time, needs in choice.runners_up
+    )
+
+
+def _time(config: TrainConfig, choice: Choice, length: Length | None) -> str:
+    assert config.data.seq_len
+    time, steps = choice.best.time, config.train.steps
+    names = {"exchanges": "waits for exchanges", "replicas": "waits for replicas"}
+    shares = [
+        f"{names.get(name, name)} {seconds / time.seconds:.0%}"
+        for name, seconds in time._asdict().items()
+        if seconds > NOTABLE * time.seconds
+    ]
+    totals = [f"{digits(config.train.global_batch * config.data.seq_len / time.seconds)} tokens/s"]
+    if steps and length and length.done:
+        totals.append(f"{duration(max(steps - length.done, 0) * time.seconds)} for the remaining steps")
+    elif steps:
+        totals.append(f"{duration(steps * time.seconds)} for all steps")
+    return f"about {duration(time.seconds)} a step: {', '.join(shares)}\n{', '.join(totals)}"
+
+
+def _memory(needs: dict[str, float], room: float | None, unit: str) -> str:
+    total = f"about {size(sum(needs.values()))}" + (f" of {size(room)}" if room else "")
+    first, *others = (f"{name} {size(count)}" for name, count in needs.items())
+    return ", ".join([f"{total} a {unit}: {first}", *others])
+
+
+def _host(model: ModelFacts, plan: Plan) -> str:
+    """A CPU rank has only one memory."""
+    if plan.hardware.device != "cuda":
+        return ""
+    needs, room = host_memory(model, plan), plan.hardware.host_memory
+    warning = "\nthat is more than a node has: use more nodes, or lora.rank"
+    return _memory(needs, room, "node") + (warning if room and sum(needs.values()) > room else "")
+
+
+def _advice(config: TrainConfig, choice: Choice) -> str:
+    hardware = choice.plan.hardware
+
+    def in_words(advice: Advice) -> str:
+        ranks = f"cluster.ranks={advice.ranks}" if config.dry_run else f"{advice.ranks:,} ranks"
+        return " ".join([ranks] * (advice.ranks != hardware.ranks) + _typed(advice.overrides))
+
+    found = advise(config, choice.model.blueprint, hardware, choice.rates)
+    if not found:
+        return "no, nor with more ranks, shorter rows or LoRA: it needs devices with more memory"
+    return "no, but with " + "\nor with ".join(map(in_words, found))
 
 
 def _model(model: ModelFacts) -> str:
@@ -66,7 +143,7 @@ def _model(model: ModelFacts) -> str:
     ) + "".join(f"\n{note}" for note in blueprint.notes())
 
 
-def _ranks(plan: Plan) -> str:
+def _ranks(plan: Plan | Layout) -> str:
     return (f"PP {plan.pp} x " if plan.pp > 1 else "") + f"TP {plan.tp} x DP {plan.replicas}"
 
 
@@ -89,10 +166,6 @@ def _pipeline(model: ModelFacts, plan: Plan, pipeline: PipelinePlan, seq_len: in
         if len(ranks) > LISTED_RANKS:
             ranks[2:-1] = ["..."]
         lines["pipeline"] = "\n".join([f"{stages}, predicted bubble {pipeline.timeline.bubble:.1%}", *ranks])
-    if plan.needs_probe:
-        lines["chosen"] = (
-            "for typical rates; a real run measures its own, and chooses slices and stages by them"
-        )
     return lines
 
 
@@ -142,9 +215,8 @@ def _rate(config: TrainConfig) -> str:
 
 
 def _micro_batches(plan: Plan) -> str:
-    batches = "micro-batch" if plan.micro_batches == 1 else "micro-batches"
-    rows = "row" if plan.micro_batch == 1 else "rows"
-    return f"{plan.micro_batches} {batches} of {plan.micro_batch} {rows} a replica"
+    batches = counted(plan.micro_batches, "micro-batch", "micro-batches")
+    return f"{batches} of {counted(plan.micro_batch, 'row')} a replica"
 
 
 def _paths_on(plan: Plan) -> str:
@@ -160,21 +232,12 @@ def _paths_off(plan: Plan) -> str:
     return "\n".join(_wrapped([*others, f"{last}: {reason}"]) for reason, (*others, last) in names.items())
 
 
-def _wrapped(items: list[str]) -> str:
-    """A list with commas, whose lines break only between items."""
+def _wrapped(items: list[str], separator: str = ",") -> str:
+    """A list whose lines break only between items."""
     lines: list[str] = []
     for item in items:
-        if lines and INDENT + len(f"{lines[-1]}, {item},") <= WIDTH:
-            lines[-1] += f", {item}"
+        if lines and INDENT + len(f"{lines[-1]}{separator} {item}{separator}") <= WIDTH:
+            lines[-1] += f"{separator} {item}"
         else:
             lines.append(item)
-    return ",\n".join(lines)
-
-
-def _remedy(config: TrainConfig, model: ModelFacts, plan: Plan) -> str:
-    overrides = remedy(config, model, plan)
-    if overrides is None:
-        if model.parameters.frozen:
-            return "no: use more ranks, or a lower data.seq_len"
-        return "no: use more ranks, a lower data.seq_len, or lora.rank"
-    return "no, but with " + " ".join(f"{key}={value}".lower() for key, value in overrides.items())
+    return f"{separator}\n".join(lines)

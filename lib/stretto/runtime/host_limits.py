@@ -1,4 +1,4 @@
-"""How much of the host's memory a rank may use: the machine's, less under a container's or a process's cap."""
+"""How much of the host's memory a rank may use: less than all, under a container's or a process's cap."""
 
 import contextlib
 import os

@@ -14,9 +14,10 @@ def is_first_rank() -> bool:
 
 
 def announce(text: str) -> None:
-    """Print once for the whole job."""
+    """Print once for the whole job, above the progress bar if there is one."""
     if is_first_rank():
-        print(text, flush=True)
+        tqdm.write(text)
+        sys.stdout.flush()
 
 
 class Progress:

@@ -2,16 +2,20 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from stretto.comm.mesh import count_replicas
 from stretto.config import TrainConfig
+from stretto.config.cluster import GPUS_PER_NODE, TFLOPS
 from stretto.errors import StrettoError
+from stretto.models.config import GPTConfig
 from stretto.planning.blueprint import position_limit
-from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.length import Length, asked_length, with_length
-from stretto.planning.plan import make_plan, model_options
+from stretto.planning.measuring import measure_device
+from stretto.planning.plan import model_options
+from stretto.planning.rates import Rates
+from stretto.planning.search import choose_plan
 from stretto.planning.summary import summary
 from stretto.runtime.launch import choose_device
 from stretto.runtime.progress import announce
@@ -26,7 +30,6 @@ ASSUMED_SEQ_LEN = 2048
 def dry_run(config: TrainConfig) -> None:
     """It reads no weights and leaves `run_dir` alone. It reads the data only for what depends on it."""
     hardware = _hardware(config)
-    count_replicas(hardware.ranks, config.parallel.tp, config.parallel.pp)  # before a model is cut by them
     saved, details = read_newest_manifest(config.run_dir), {}
     if saved and saved.info["config"]["data"]["train"] == config.data.train:
         start = planned_start(config, saved)
@@ -43,7 +46,7 @@ def dry_run(config: TrainConfig) -> None:
 def _summary(
     config: TrainConfig, hardware: Hardware, done: int, stored: dict[str, Any] | None, details: dict[str, str]
 ) -> str:
-    inputs, length, tp = Inputs(config, stored), None, config.parallel.tp
+    inputs, length = Inputs(config, stored), None
     steps, _ = asked_length(config, stored)
     if steps is None or inputs.config.data.seq_len is None:
         try:
@@ -56,18 +59,50 @@ def _summary(
                 details["data"] += f"\nassuming data.seq_len={inputs.config.data.seq_len}"
     blueprint = inputs.blueprint()
     config = with_length(inputs.config, steps, stored=stored) if steps else inputs.config
-    model = ModelFacts.of(blueprint, tp)
-    plan = make_plan(config, model, hardware)
+    rates = _rates(config, blueprint.architecture, hardware)
+    if length:
+        rows = inputs.rows()
+        rates = replace(rates, targets=rows.targets / (len(rows) * rows.seq_len))
+    choice = choose_plan(config, blueprint, hardware, rates)
     # The model refuses here what it would refuse in a real run.
-    blueprint.build_on_meta(tp, **model_options(config, model, plan))
-    return summary(config, model, plan, details, length)
+    blueprint.build_on_meta(choice.plan.tp, **model_options(config, choice.model, choice.plan))
+    return summary(config, choice, details | {"assumed": _assumed(config, hardware, rates)}, length)
 
 
 def _hardware(config: TrainConfig) -> Hardware:
-    cluster = config.cluster
-    ranks = cluster.ranks or int(os.environ.get("WORLD_SIZE", config.parallel.pp * config.parallel.tp))
+    cluster, launched = config.cluster, os.environ.get
+    ranks = cluster.ranks or int(launched("WORLD_SIZE", config.parallel.least_ranks))
+    per_node = cluster.per_node(ranks)
+    if not (cluster.ranks or cluster.gpus_per_node):
+        per_node = int(launched("LOCAL_WORLD_SIZE", per_node))
+    if per_node == ranks:  # advice to use more ranks goes on filling this node
+        per_node = cluster.gpus_per_node or GPUS_PER_NODE // ranks * ranks or ranks
     if cluster.gpu_gib is not None:
-        return Hardware.described(ranks, cluster.gpu_gib)
-    if config.device == "cuda" and choose_device("auto").type != "cuda":
+        return Hardware.described(ranks, cluster.gpu_gib, per_node)
+    if (config.device == "cuda" or cluster.tflops) and choose_device("auto").type != "cuda":
         raise StrettoError("There is no GPU here to plan for. Give its memory, as in cluster.gpu_gib=80.")
-    return Hardware.of(choose_device(config.device), ranks)
+    return replace(Hardware.of(choose_device(config.device), ranks), node_size=per_node)
+
+
+def _rates(config: TrainConfig, shape: GPTConfig, hardware: Hardware) -> Rates:
+    """This machine's device is timed, unless another is described. A dry run joins no ranks to time links."""
+    cluster = config.cluster
+    if cluster.gpu_gib or cluster.tflops:
+        rates = Rates.assumed(hardware.device, cluster.tflops)
+    else:
+        rates = measure_device(config, shape, hardware, choose_device(config.device))
+    return rates.with_links(cluster.bus_gbs, cluster.network_gbs)
+
+
+def _assumed(config: TrainConfig, hardware: Hardware, rates: Rates) -> str:
+    """The keys that matter here and were not given."""
+    cluster, has_network = config.cluster, hardware.nodes > 1
+    values = {
+        "gpus_per_node": has_network and cluster.ranks and hardware.per_node,
+        "tflops": cluster.gpu_gib and TFLOPS,
+        "bus_gbs": hardware.per_node > 1 and rates.bus.rate / 1e9,
+        "network_gbs": has_network and rates.network.rate / 1e9,
+    }
+    return " ".join(
+        f"cluster.{key}={value:g}" for key, value in values.items() if value and getattr(cluster, key) is None
+    )

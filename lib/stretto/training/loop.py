@@ -12,10 +12,12 @@ from stretto.data import Loader, Rows, StepBatches
 from stretto.planning.plan import Plan
 from stretto.planning.rates import matmul_rate
 from stretto.runtime.meter import Moment, Reading, peak_memory
+from stretto.runtime.progress import announce
 from stretto.runtime.seeds import seed_of
 from stretto.training.checkpoint import Notes
 from stretto.training.course import Course
 from stretto.training.engines import Engine
+from stretto.training.forecast import Forecast
 from stretto.training.health import require_finite
 from stretto.training.metrics import StepMetrics
 from stretto.training.optim import learning_rate
@@ -41,10 +43,12 @@ class Loop:
     flops_per_token: float
     log: Callable[[StepMetrics], None]
     stop_requested: Event
+    predicted: float  # seconds a step
 
     def __post_init__(self) -> None:
         self.mesh, self.config, self.length = self.engine.mesh, self.course.config, self.course.length
         self.peak_rate = matmul_rate(self.mesh.device, self.engine.dtype)
+        self.forecast = Forecast(self.predicted)
         self.stopping = False  # the same on every rank, unlike `stop_requested`
 
     def run(self, loader: Loader) -> Iterator[int]:
@@ -85,6 +89,8 @@ class Loop:
         self.stopping = requests > 0
         self.course.observe(step.number, loss)
         require_finite(step.number, grad_norm=norm)
+        if notice := self.forecast.notice(seconds):
+            announce(notice)
         flops = self.flops_per_token * step.tokens / seconds / self.mesh.world
         return {
             "step": step.number,

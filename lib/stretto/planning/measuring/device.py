@@ -44,7 +44,7 @@ def measure_device(config: TrainConfig, shape: GPTConfig, hardware: Hardware, de
         rates = _Bench(config, shape, hardware, device).rates()
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()  # the run's peak is reported, and decides whether graphs have room
+        torch.cuda.reset_peak_memory_stats()  # the peak is reported, and decides whether graphs have room
     return rates
 
 
@@ -163,7 +163,7 @@ class _Bench:
     def _attention(self, tokens: int, most: float) -> _Trial:
         """On whole rows of about so many tokens in all, or on the start of one, with at most `most` work.
 
-        A GPU needs many heads to be full. A CPU needs one for each thread, and its rate depends on the length.
+        A GPU needs many heads to be full. A CPU needs one a thread, and its rate depends on the length.
         """
         shape, cuda = self.shape, self.device.type == "cuda"
         assert shape.head_size and shape.kv_heads

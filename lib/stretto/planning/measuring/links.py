@@ -75,7 +75,7 @@ class _Timer:
         self.mesh, self.group, self.size = mesh, group, size
 
     def link(self, most: float) -> Link:
-        """Sizes grow until one takes long enough. Every rank sees the same times, and so stops with the rest."""
+        """Sizes grow until one takes long enough. All ranks see the same times, and so stop together."""
         self._time(0)  # NCCL connects the ranks
         small = min(self._time(0, SMALL_ROUNDS).seconds for _ in range(2))
         size = SMALLEST
