@@ -1,8 +1,8 @@
 import json
 
 import pytest
-
 from stretto.planning.probe import Timings
+
 from tests.commands.jobs import assert_same_curves
 
 

@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+from stretto.planning.remedy import remedy
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -16,7 +17,6 @@ from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.kernels import kernels_of
 from stretto.planning.plan import engine_options, make_plan, model_options
-from stretto.planning.remedy import remedy
 from stretto.training.engines import build_engine
 from stretto.training.trainer import Trainer
 from tests.planning.test_plan import OWN, built, job, planned

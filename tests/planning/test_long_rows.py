@@ -3,12 +3,12 @@
 import re
 
 import pytest
+from stretto.planning.remedy import remedy
 
 from benchmarks.long_rows import SLICE, Job, estimates_and_peaks
 from stretto.planning.estimate import fits
 from stretto.planning.hardware import Hardware
 from stretto.planning.plan import make_plan
-from stretto.planning.remedy import remedy
 from stretto.planning.summary import summary
 from tests.planning.test_plan import job
 

@@ -8,10 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stretto.comm import pipe
+from stretto.comm import buckets, pipe
 from stretto.comm.links import Link
 from stretto.models.pipeline.training_walk import TrainingWalk
-from stretto.training.engines import buckets
 from tests.pipeline.engines import make_engine, rows_of, train
 from tests.ranks import DEVICE
 from tests.streams import Race, simulated_streams

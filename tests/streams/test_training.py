@@ -7,10 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
+from stretto.comm import buckets
 from stretto.comm.links import Link
 from stretto.ops.cpu import cross_entropy as cpu_head
 from stretto.overlap.gradients import WeightGradients
-from stretto.training.engines import buckets, build_engine, flat
+from stretto.training.engines import build_engine, flat
 from stretto.training.engines.reducer import Gatherer
 from tests.nn.test_exactness import check_model
 from tests.ranks import DEVICE

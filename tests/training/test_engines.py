@@ -11,11 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from stretto import GPT
+from stretto.comm import buckets
 from stretto.config import OptimConfig
 from stretto.data import Batch
 from stretto.errors import StrettoError
 from stretto.nn import ColumnParallelLinear, shards
-from stretto.training.engines import buckets, build_engine
+from stretto.training.engines import build_engine
 from tests.ranks import DEVICE, assert_near
 from tests.training.engine_tools import (
     GPT2,

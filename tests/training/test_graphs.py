@@ -12,11 +12,12 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from stretto.comm import buckets
 from stretto.data import Batch
 from stretto.nn import GPTConfig
 from stretto.runtime.capture import Recorder
 from stretto.training import graphs, validation
-from stretto.training.engines import buckets, build_engine, flat
+from stretto.training.engines import build_engine, flat
 from stretto.training.validation import scoring
 from tests.comm.test_links import travelling
 from tests.nn import dense

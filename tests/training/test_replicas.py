@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stretto.comm import buckets
 from stretto.nn.builtin import is_builtin
-from stretto.training.engines import buckets, reducer
+from stretto.training.engines import reducer
 from tests.comm.test_links import travelling
 from tests.nn.cases import batch, build, check_loss
 from tests.overlap.events import Operations

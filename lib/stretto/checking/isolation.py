@@ -64,8 +64,8 @@ class Workers:
         join = partial(
             Worker.join,
             device_name=self.config.device,
-            tp=self.config.parallel.tp,
-            pp=self.config.parallel.pp,
+            tp=self.config.parallel.least_tp,
+            pp=self.config.parallel.least_pp,
             seconds=self.timeout,
             place=self._meet(),
         )

@@ -16,9 +16,11 @@ from stretto.planning.blueprint import FREE_OF_WEIGHTS, Blueprint
 from stretto.planning.estimate import flops_per_token, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
+from stretto.planning.layout import Layout
 from stretto.planning.overrides import overridden, with_overrides
 from stretto.planning.pipeline import PipelinePlan
-from stretto.planning.plan import Plan, is_staged, make_plan
+from stretto.planning.plan import Plan, make_plan
+from stretto.planning.search import choose_plan
 
 BLOCKS = 2
 VOCABULARY = 2048  # of the sample. The head has a check of its own, at the job's vocabulary.
@@ -133,15 +135,15 @@ def _with_short_schedule(config: TrainConfig, hardware: Hardware) -> TrainConfig
     Left to itself a run may cut rows, whatever it would do at typical rates, so here it does.
     """
     parallel, train = config.parallel, config.train
-    if not is_staged(config):
+    if parallel.least_pp == 1 and train.recompute != "slice":
         return config
-    replicas = count_replicas(hardware.ranks, parallel.tp, parallel.pp)
+    replicas = count_replicas(hardware.ranks, parallel.least_tp, parallel.least_pp)
     rows, slices = 1, SLICES
     if isinstance(parallel.slices, int):
         rows, _ = split_into_micro_batches(train.global_batch, train.micro_batch, replicas)
         slices = min(parallel.slices, SLICES)
         rows = max(rows * slices // parallel.slices, 1)
-    stages = 2 - parallel.stages % 2 if isinstance(parallel.stages, int) else min(parallel.pp, 2)
+    stages = 2 - parallel.stages % 2 if isinstance(parallel.stages, int) else min(parallel.least_pp, 2)
     return overridden(
         config,
         {
@@ -153,6 +155,14 @@ def _with_short_schedule(config: TrainConfig, hardware: Hardware) -> TrainConfig
     )
 
 
+def _pinned(config: TrainConfig, layout: Layout) -> TrainConfig:
+    """With the chosen layout. What a check cuts down, or changes by turning a pipeline off, stays open."""
+    keys = layout.overrides()
+    if layout.is_staged:
+        keys = {key: keys[key] for key in ("parallel.pp", "parallel.tp", "train.recompute")}
+    return overridden(config, keys)
+
+
 def _plan_of(config: TrainConfig, facts: ModelFacts, hardware: Hardware) -> Plan:
     return make_plan(_with_short_schedule(config, hardware), facts, hardware)
 
@@ -161,7 +171,8 @@ def _plan_of(config: TrainConfig, facts: ModelFacts, hardware: Hardware) -> Plan
 class Job:
     """It is the same on all ranks, and small enough to send to a worker."""
 
-    config: TrainConfig
+    config: TrainConfig  # with its layout
+    asked: TrainConfig  # as the user gave it
     facts: ModelFacts
     hardware: Hardware
     budget: Budget
@@ -169,15 +180,23 @@ class Job:
 
     @classmethod
     def of(
-        cls, config: TrainConfig, facts: ModelFacts, hardware: Hardware, budget: Budget | None = None
+        cls,
+        asked: TrainConfig,
+        blueprint: Blueprint,
+        hardware: Hardware,
+        budget: Budget | None = None,
+        layout: Layout | None = None,
     ) -> "Job":
+        """Without a `layout`, it has the one for typical rates: the links may be too broken to measure."""
+        layout = layout or choose_plan(asked, blueprint, hardware).plan.layout
+        config, facts = _pinned(asked, layout), ModelFacts.of(blueprint, layout.tp)
         plans = {
             pp: _plan_of(overridden(config, {"parallel.pp": pp}), facts, hardware)
-            for pp in dict.fromkeys([config.parallel.pp, 1])
+            for pp in dict.fromkeys([layout.pp, 1])
         }
         budget = budget or Budget.of(plans[1])
-        samples = {pp: Sample.of(config, facts.blueprint, plan, budget) for pp, plan in plans.items()}
-        return cls(config, facts, hardware, budget, samples)
+        samples = {pp: Sample.of(config, blueprint, plan, budget) for pp, plan in plans.items()}
+        return cls(config, asked, facts, hardware, budget, samples)
 
     @cached_property
     def plan(self) -> Plan:
@@ -185,7 +204,7 @@ class Job:
 
     @property
     def sample(self) -> Sample:
-        return self.samples[self.config.parallel.pp]
+        return self.samples[self.config.parallel.least_pp]
 
     @cached_property
     def pipeline(self) -> PipelinePlan | None:
@@ -208,7 +227,8 @@ class Job:
 
     def having(self, overrides: Iterable[str]) -> "Job":
         """The job that a user gets by adding these to the command line."""
+        overrides = list(overrides)
         if (config := with_overrides(self.config, overrides)) == self.config:
             return self
         facts = replace(self.facts, blueprint=replace(self.facts.blueprint, args=config.model.args))
-        return replace(self, config=config, facts=facts)
+        return replace(self, config=config, asked=with_overrides(self.asked, overrides), facts=facts)

@@ -18,27 +18,29 @@ from stretto.config import TrainConfig
 from stretto.data.store import cache
 from stretto.errors import StrettoError
 from stretto.planning.facts import ModelFacts
-from stretto.planning.hardware import Hardware
+from stretto.planning.plan import Plan
 from stretto.runtime.progress import announce
 
 
-def prove(config: TrainConfig, facts: ModelFacts, hardware: Hardware, mesh: Mesh) -> None:
+def prove(config: TrainConfig, facts: ModelFacts, plan: Plan, mesh: Mesh) -> None:
     """Every rank calls it, and all raise or none. All work is done in other processes."""
-    if not (hardware.device == "cuda" if config.train.prove is None else config.train.prove):
+    if not (plan.hardware.device == "cuda" if config.train.prove is None else config.train.prove):
         return
-    job = Job.of(config, facts, hardware)
+    job = Job.of(config, facts.blueprint, plan.hardware, layout=plan.layout)
     record = cache.root(config.data) / "proofs" / _key(job, mesh)
     if all(gather(os.path.exists(record), mesh.control)):  # noqa: PTH110 (`Path.exists` may raise)
         return
     announce("Comparing the fast paths with their references, once for this machine and shape.")
     start = time.monotonic()
-    with contextlib.closing(Workers(config, mesh.control)) as workers:
+    with contextlib.closing(Workers(job.config, mesh.control)) as workers:
         rows = _run(job, workers)
     if failed := [row for row in rows if row.failed]:
+        layout = " ".join(f"{key}={value}" for key, value in plan.layout.overrides().items())
         raise StrettoError(
             "A check of the fast paths fails on this machine, so the job stops before its first step.\n\n"
             f"{table(failed)}\n\n{verdict(rows, job)}\n"
-            "For a bug report, run the same command with stretto.check in the place of stretto.train. "
+            "For a bug report, run the same command with stretto.check in the place of stretto.train, "
+            f"and with this run's layout: {layout}\n"
             "train.prove=false trains without this comparison."
         )
     announce(f"They agree ({time.monotonic() - start:.0f} s).")

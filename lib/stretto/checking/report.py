@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from stretto.checking.checker import Row, overrides
 from stretto.checking.job import Job
-from stretto.planning.estimate import fits
-from stretto.planning.plan import make_plan
-from stretto.planning.remedy import remedy
+from stretto.planning.advice import has_room, other_keys
+from stretto.planning.rates import Rates
+from stretto.planning.space import Space
 
 INDENT = 13  # columns for the headings
 
@@ -54,11 +54,13 @@ def _advice(words: list[str], job: Job | None) -> list[str]:
     lines = [f"To turn off what failed, add: {' '.join(words)}"]
     if job is None or job.plan.pipeline is None:
         return lines
-    config = job.having(words).config
-    assert config.data.seq_len
-    if fits(job.facts, plan := make_plan(config, job.facts, job.hardware), config.data.seq_len):
+    space, rates = (
+        Space(job.having(words).asked, job.facts.blueprint, job.hardware),
+        Rates.assumed(job.hardware.device),
+    )
+    if has_room(space, rates):
         return lines
-    if changes := remedy(config, job.facts, plan, fixed=[word.partition("=")[0] for word in words]):
+    if changes := other_keys(space, rates, fixed=[word.partition("=")[0] for word in words]):
         more = [f"{key}={str(value).lower()}" for key, value in changes.items()]
         return [f"To turn off what failed and still fit, add: {' '.join(words + more)}"]
     return [*lines, "By the estimate, the job then needs more devices or shorter rows to fit."]

@@ -9,12 +9,11 @@ from stretto.checking.checker import START_UP, Checker, Row
 from stretto.checking.isolation import Failed, Workers
 from stretto.checking.job import Job
 from stretto.checking.report import report
-from stretto.comm.mesh import Mesh, gather
+from stretto.comm.mesh import Mesh, gather, on_first_rank
 from stretto.config import TrainConfig
 from stretto.hf import Pretrained
 from stretto.planning.adaptation import choose_modules
 from stretto.planning.blueprint import Blueprint, position_limit, tokenizer_of
-from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.overrides import overridden
 from stretto.runtime.progress import announce
@@ -25,10 +24,10 @@ def survey(config: TrainConfig) -> list[Row]:
     """Print the report. This process never starts CUDA, so it outlives whatever the GPU does."""
     parallel = config.parallel
     with (
-        Mesh(parallel.tp, "cpu", timedelta(seconds=parallel.timeout), parallel.pp) as mesh,
+        Mesh(parallel.least_tp, "cpu", timedelta(seconds=parallel.timeout), parallel.least_pp) as mesh,
         contextlib.closing(Workers(config, mesh.control)) as workers,
     ):
-        config, facts = describe(config)
+        config, blueprint = describe(config)
         machines, job = gather(machine.software(), mesh.control), None
         try:
             hardware, devices = zip(*workers.start(), strict=True)
@@ -36,7 +35,8 @@ def survey(config: TrainConfig) -> list[Row]:
             rows = [Row(START_UP, "FAILED", str(failed))]
         else:
             machines = [software | each for software, each in zip(machines, devices, strict=True)]
-            job = Job.of(config, facts, Hardware.weakest(list(hardware)))
+            weakest = replace(Hardware.weakest(list(hardware)), node_size=Hardware.survey(mesh).node_size)
+            job = on_first_rank(mesh, lambda: Job.of(config, blueprint, weakest))
             checker = Checker(job, workers, progress=True)
             checker.run((*checks.KERNELS, *checks.TRANSFERS))
             checker.climb(checks.LADDER, checks.INGREDIENTS)
@@ -45,11 +45,11 @@ def survey(config: TrainConfig) -> list[Row]:
     return rows
 
 
-def describe(config: TrainConfig) -> tuple[TrainConfig, ModelFacts]:
+def describe(config: TrainConfig) -> tuple[TrainConfig, Blueprint]:
     """The job's model and row length, without reading weights or data."""
     length = config.data.seq_len or min(ASSUMED_SEQ_LEN, position_limit(config.model))
     config = overridden(config, {"data.seq_len": length})
-    return config, ModelFacts.of(_blueprint(config), config.parallel.tp)
+    return config, _blueprint(config)
 
 
 def _blueprint(config: TrainConfig) -> Blueprint:

@@ -31,7 +31,7 @@ class Worker:
     mesh: Mesh | None = None
     kept: dict[Any, Any] = field(default_factory=dict)
     timeout: timedelta | None = None
-    meshes: dict[int, Mesh] = field(default_factory=dict)  # with another `pp` than the job's
+    meshes: dict[tuple[int, int], Mesh] = field(default_factory=dict)  # with another `tp` or `pp`
 
     def join(
         self, device_name: str, tp: int, pp: int, seconds: float, place: tuple[str, int, int, int] | None
@@ -47,14 +47,15 @@ class Worker:
         return Hardware.of(device, self.mesh.world), machine.devices(device)
 
     def check(self, run: Callable[[Bench], Iterable[Finding]], job: Job, seed: int) -> list[Finding]:
-        return Bench(job, self._mesh_with(job.config.parallel.pp), seed, self.kept).run(run)
+        parallel = job.config.parallel
+        return Bench(job, self._mesh_with(parallel.least_tp, parallel.least_pp), seed, self.kept).run(run)
 
-    def _mesh_with(self, pp: int) -> Mesh:
-        """Where the pipeline is turned off, its ranks are replicas."""
+    def _mesh_with(self, tp: int, pp: int) -> Mesh:
+        """The layout is chosen after the workers join. With the pipeline off, its ranks are replicas."""
         assert self.mesh
-        if pp != self.mesh.pp and pp not in self.meshes:
-            self.meshes[pp] = Mesh(self.mesh.tp, self.mesh.device, self.timeout, pp)
-        return self.meshes.get(pp, self.mesh)
+        if (tp, pp) != (self.mesh.tp, self.mesh.pp) and (tp, pp) not in self.meshes:
+            self.meshes[tp, pp] = Mesh(tp, self.mesh.device, self.timeout, pp)
+        return self.meshes.get((tp, pp), self.mesh)
 
 
 @dataclass

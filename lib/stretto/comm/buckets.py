@@ -1,7 +1,7 @@
 """Collectives between replicas, in place on a flat buffer whose i-th equal part belongs to rank i.
 
-Each function here announces one, and returns a function that starts it. That in turn returns a function
-that waits for it. On a GPU the stream waits, and not the host.
+Each is announced by a function here, which returns a function that starts it. That in turn returns a
+function that waits for it. On a GPU the stream waits, and not the host.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,14 @@ from stretto.comm.links import all_gather, reduce_scatter
 
 Wait = Callable[[], object]
 Start = Callable[[], Wait]
+# The last bucket of backward and the first of forward have nothing to hide behind, so there should be many.
+# But each costs a collective's latency.
+BUCKETS, SMALLEST, LARGEST = 32, 1 << 18, 1 << 25
+
+
+def bucket_size(total: float) -> float:
+    """The most values in one buffer, on a rank that has `total`."""
+    return min(max(total / BUCKETS, SMALLEST), LARGEST)
 
 
 def announce_all_reduce(flat: Tensor, group: ProcessGroup) -> Start:

@@ -43,18 +43,39 @@ class PassConfig(ForwardConfig):
 
 @dataclass
 class ModelParallelConfig:
-    tp: int = option(1, "tensor-parallel size; the world size is pp x replicas x tp", most=2**20)
-    pp: int = option(1, "pipeline ranks: each holds some of the layers", most=2**10)
-    slices: int | str = option(
-        "auto", "of a micro-batch: a number (1 turns overlap off), or auto, which is measured", most=1024
+    tp: int | str = option(
+        "auto",
+        "tensor-parallel size; the world size is pp x replicas x tp; "
+        "auto is the fastest for training, else 1",
+        most=2**20,
     )
+    pp: int | str = option(
+        "auto",
+        "pipeline ranks, each with some of the layers; auto is the fastest for training, else 1",
+        most=2**10,
+    )
+    slices: int | str = option("auto", "of a micro-batch: a number (1 turns overlap off), or auto", most=1024)
     wire: str = option("exact", "what tensor parallelism sends: exact, or int8 for half the bytes of bf16")
     timeout: int = option(600, "seconds after which a stuck collective ends the job", most=10**7)
 
     def __post_init__(self) -> None:
-        at_least(1, "parallel.", self, "tp", "pp", "timeout")
+        at_least(1, "parallel.", self, "timeout")
         one_of("parallel.wire", self.wire, "exact", "int8")
-        _require_count("parallel.slices", self.slices)
+        for name in ("tp", "pp", "slices"):
+            _require_count(f"parallel.{name}", getattr(self, name))
+
+    @property
+    def least_tp(self) -> int:
+        """What `tp` comes to where no layout is chosen."""
+        return self.tp if isinstance(self.tp, int) else 1
+
+    @property
+    def least_pp(self) -> int:
+        return self.pp if isinstance(self.pp, int) else 1
+
+    @property
+    def least_ranks(self) -> int:
+        return self.least_tp * self.least_pp
 
 
 @dataclass
@@ -62,7 +83,7 @@ class ParallelConfig(ModelParallelConfig):
     zero: int | str = option(
         "auto",
         "the ZeRO stage: 0 and 1 run on Stretto's own engine, 2 and 3 and offload on DeepSpeed's; "
-        "auto is 1 with replicas",
+        "auto is the fastest that fits",
     )
     offload: bool = option(
         False, "keep and update the optimizer state on the CPU, with DeepSpeed; needs a stage above 0"

@@ -42,8 +42,9 @@ class StepConfig(PassConfig):
         "null: a tenth of the run, from 10 to 500",
     )
     recompute: str = option(
-        "none",
-        "activations made again in backward, to save memory: none, cheap, full, or slice for long rows",
+        "auto",
+        "activations made again in backward, to save memory: none, cheap, full, or slice for long rows; "
+        "auto is the fastest that fits",
     )
     prove: bool | None = option(
         None, "before step 1, compare the fast paths with plain references; null does so on a GPU"
@@ -60,7 +61,7 @@ class StepConfig(PassConfig):
                 f"train.steps={self.steps} and train.epochs={self.epochs:g} each give the run's length. "
                 "Keep one, and set the other to null."
             )
-        one_of("train.recompute", self.recompute, "none", "cheap", "full", "slice")
+        one_of("train.recompute", self.recompute, "auto", "none", "cheap", "full", "slice")
 
 
 @dataclass

@@ -26,8 +26,9 @@ from stretto.training.validation import mean_loss, scoring
 
 def evaluate(config: EvaluateConfig) -> float:
     """Report and return the loss on `data.valid`."""
+    parallel = config.parallel
     with (
-        build_mesh(config.device, config.parallel.tp, config.parallel.timeout, config.parallel.pp) as mesh,
+        build_mesh(config.device, parallel.least_tp, parallel.timeout, parallel.least_pp) as mesh,
         kernels_for_inference(mesh.device, config.train),
     ):
         return _evaluate(config, mesh)

@@ -14,8 +14,9 @@ from stretto.training.samples import complete, encode_prompts
 
 def generate(config: GenerateConfig) -> list[str]:
     """Print and return what the model adds to each prompt. Further replicas only repeat the first's work."""
+    parallel = config.parallel
     with (
-        build_mesh(config.device, config.parallel.tp, config.parallel.timeout, config.parallel.pp) as mesh,
+        build_mesh(config.device, parallel.least_tp, parallel.timeout, parallel.least_pp) as mesh,
         kernels_for_inference(mesh.device, config.train),
     ):
         return _generate(config, mesh)

@@ -14,7 +14,8 @@ from stretto.nn.state import materialize, move_buffers, parameters_on_meta
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.inference import ForwardPlan, ForwardPlanner
-from stretto.planning.plan import choose_slices, require_compiler
+from stretto.planning.layout import choose_slices
+from stretto.planning.plan import require_compiler
 from stretto.planning.precision import precision_on, weight_dtype
 from stretto.training.checkpoint import Saved
 

@@ -35,17 +35,14 @@ class Arithmetic(NamedTuple):
         """The row length at which attention takes as long as the matmuls. A query sees half of a row."""
         return 2 * self.matmuls * attention_rate / self.attention if self.attention else math.inf
 
+    def turn(self, tokens: float, reach: float, recompute: str) -> Turn:
+        """On a slice whose tokens see half of `reach` keys on average."""
+        matmuls, attention = self.matmuls * tokens, self.attention / 2 / ATTENTION_RATE * tokens * reach
+        forward, backward = matmuls + attention, matmuls + ATTENTION_BACKWARD * attention
+        return Turn(forward, backward + (forward if recompute == "full" else 0), self.trained * tokens)
+
 
 def turns_of(steps: Sequence[Step], slices: Sequence[Slice], recompute: str) -> list[Turn]:
     """Each step on each slice, in the order of a forward pass."""
-    turns = []
-    for step in steps:
-        weights, trained, per_pair = Arithmetic.of(step.modules)
-        mixing = per_pair / 2 / ATTENTION_RATE
-        for slice in slices:
-            matmuls, attention = weights * len(slice), mixing * len(slice) * slice.reach
-            forward, backward = matmuls + attention, matmuls + ATTENTION_BACKWARD * attention
-            turns.append(
-                Turn(forward, backward + (forward if recompute == "full" else 0), trained * len(slice))
-            )
-    return turns
+    costs = (Arithmetic.of(step.modules) for step in steps)
+    return [cost.turn(len(slice), slice.reach, recompute) for cost in costs for slice in slices]

@@ -15,6 +15,10 @@ from torch import Tensor
 
 from stretto.overlap.gradients import WeightGradients
 
+# Weight gradients are carried from one micro-batch to the next within a chain, which is one CUDA graph.
+# This many bring a step within 2% of an endless chain's, and longer ones only take longer to capture.
+CHAIN = 8
+
 
 class Turn(NamedTuple):
     """Multiply-adds over all ranks."""
@@ -35,29 +39,35 @@ def fill_up(loads: Sequence[float], extra: float) -> list[float]:
     return [max(level - load, 0.0) for load in loads]
 
 
-class Balance:
-    """Paces the queue through the `turns` of one pass, which are in forward order.
+def paces(
+    turns: Sequence[Turn], slices: int, backlog: float, carry: bool, from_partial: bool, to_head: bool
+) -> tuple[list[float], list[float]]:
+    """How much of the queue runs after each turn, forward and backward. Each list has one more at its start.
 
-    The first exchange of a pass has no turn beside it. But if the pass starts from an ordinary tensor,
-    nothing travels then; and if it ends with one, no head hides the last exchange.
+    That is for the first exchange of a pass, which has no turn beside it. But if the pass starts from an
+    ordinary tensor, nothing travels then; and if it ends with one, no head hides the last exchange.
     """
+    forward, backward, new = (sum(column) for column in zip(*turns, strict=True))
+    # Carried factors take the place of activations that backward has freed. Up to half of them
+    # are no larger than those, so the peak of memory stays where it was.
+    carried = min(max((backward + new - forward) / 2, 0), new / 2) if carry else 0
+    first, last = (0 if idle else math.inf for idle in (from_partial, not to_head))
+    *in_forward, at_end = fill_up([first, *(turn.forward for turn in turns), last], backlog)
+    in_forward[-1] += at_end
+    # Backward's last exchange gets one step's worth at most. LoRA's tasks are cheap enough to all fit
+    # there, but would keep every layer's activations until then.
+    loads, due = [turn.backward for turn in turns], new - carried
+    tail = min(fill_up([0, *loads], due)[0], slices * max(turn.weight_gradients for turn in turns))
+    return in_forward, [tail, *fill_up(loads, due - tail)]
+
+
+class Balance:
+    """Paces the queue through the `turns` of one pass, which are in forward order."""
 
     def __init__(
         self, queue: WeightGradients, turns: Sequence[Turn], slices: int, from_partial: bool, to_head: bool
     ) -> None:
-        forward, backward, new = (sum(column) for column in zip(*turns, strict=True))
-        # Carried factors take the place of activations that backward has freed. Up to half of them
-        # are no larger than those, so the peak of memory stays where it was.
-        carried = min(max((backward + new - forward) / 2, 0), new / 2) if queue.carry else 0
-        first, last = (0 if idle else math.inf for idle in (from_partial, not to_head))
-        loads = [turn.forward for turn in turns]
-        *self.forward, at_end = fill_up([first, *loads, last], queue.backlog)
-        self.forward[-1] += at_end
-        # Backward's last exchange gets one step's worth at most. LoRA's tasks are cheap enough to all fit
-        # there, but would keep every layer's activations until then.
-        loads, due = [turn.backward for turn in turns], new - carried
-        tail = min(fill_up([0, *loads], due)[0], slices * max(turn.weight_gradients for turn in turns))
-        self.backward = [tail, *fill_up(loads, due - tail)]
+        self.forward, self.backward = paces(turns, slices, queue.backlog, queue.carry, from_partial, to_head)
         self.queue, self.slices, self.exchanges = queue, slices, 0
 
     def started(self, handle: Tensor) -> None:

@@ -18,7 +18,7 @@ from stretto.hf import GPT, Pretrained, files
 from stretto.models.config import GPTConfig, RopeScaling
 from stretto.models.language_model import LanguageModel
 from stretto.models.pipeline.crosstalk import why_entangled
-from stretto.nn import Fill, Shard, add_lora, initializer
+from stretto.nn import Fill, Shard, initializer
 from stretto.nn.lora import Lora, adapted_layers, is_lora
 from stretto.planning import adaptation, vocabulary
 from stretto.planning.own_class import build_own, import_class
@@ -178,11 +178,6 @@ class Blueprint:
         if self.lora:
             self.lora.apply(model)
         return model
-
-    def adapt_blocks(self, decoder: nn.Module) -> None:
-        """Give a decoder that stands in for the model's LoRA in every layer, if the model has any."""
-        if self.lora:
-            add_lora(decoder, self.lora.rank, self.lora.alpha, dropout=self.lora.dropout)
 
     def base(self) -> Pretrained | None:
         """The model that the run starts from."""

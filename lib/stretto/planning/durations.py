@@ -1,4 +1,4 @@
-"""How long a pipeline's actions take, predicted from the model's arithmetic and the hardware's rates."""
+"""How long each part of a model takes on one rank, predicted from its arithmetic and the hardware's rates."""
 
 import math
 from typing import TYPE_CHECKING, NamedTuple
@@ -7,55 +7,122 @@ import numpy as np
 
 from stretto.nn.costs import ATTENTION_BACKWARD, Arithmetic
 from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import defers_in_stages
+from stretto.planning.footprint import local_widths
 from stretto.planning.rates import Rates
+from stretto.planning.traffic import half_exchange
 from stretto.planning.unit_sizes import UnitSizes
 
 if TYPE_CHECKING:
     from stretto.planning.plan import Plan
 
+# The host's time for each step on each slice, in multiples of `Rates.host`.
+HOST_BACKWARD = 2.0
+HOST_RECOMPUTE = {"cheap": 6.0, "full": 2.5}  # the first runs each operator through a mode in Python
+HOST_EXCHANGE = 1.0
+HOST_MESSAGE = 0.2  # over Gloo, for each other rank of an exchange
+HOST_DEEPSPEED = 1.0  # its hooks
+DEEPSPEED_BYTES = 12  # that it moves for each value of a gradient, to widen it and put it in a bucket
+STREAM_BACKWARD = 2.0  # elementwise kernels move so many times the bytes of their forward
+
 
 class Durations(NamedTuple):
-    """Seconds, as `[units, parts]`."""
+    """Seconds of work, as `[units, parts]`. Waiting for other ranks is not among it."""
 
     forward: np.ndarray
-    recompute: np.ndarray  # where that is an action of its own
+    recompute: np.ndarray  # a second forward pass, where that is an action of its own
     backward: np.ndarray
-    weights: np.ndarray  # the same
+    weights: np.ndarray  # their gradients, where those are queued
 
     @classmethod
-    def of(cls, model: ModelFacts, plan: "Plan", units: UnitSizes, rates: Rates) -> "Durations":
-        matmuls, trained, attention = np.array([part.arithmetic for part in model.parts]).T / plan.tp
-        if plan.precision == "fp8":  # those matmuls make their weights' gradients themselves
-            trained = np.maximum(trained, matmuls * [p.local_trained > p.local_frozen for p in model.parts])
-        matmuls[-1], trained[-1] = rates.targets * matmuls[-1], rates.targets * trained[-1]
-        per_multiply = units.tokens / [rates.matmul_on(tokens) for tokens in units.slice_tokens]
+    def of(cls, model: ModelFacts, plan: "Plan", units: UnitSizes, rates: Rates, defers: bool) -> "Durations":
+        matmuls, trained, attention = np.array([part.local for part in model.parts], dtype=float).T
+        steps = np.array([part.is_step for part in model.parts])
+        values = _streamed_values(model, plan)
+        for of_head in (matmuls, trained, values):
+            of_head[-1] *= rates.targets
+        per_multiply = units.tokens / [rates.matmul_on(tokens, plan.tp) for tokens in units.slice_tokens]
         in_matmuls, weights = np.outer(per_multiply, matmuls), np.outer(per_multiply, trained)
         in_attention = np.outer(units.pairs / rates.attention, attention)
-        # A GPU works while its host goes on. A CPU is its own host.
-        with_host = np.maximum if plan.hardware.device == "cuda" else np.add
-        host = rates.host * units.slices[:, None]
-        forward = with_host(in_matmuls + in_attention, host)
-        backward = with_host(in_matmuls + ATTENTION_BACKWARD * in_attention, host)
-        again = forward * [part.is_step for part in model.parts]
-        if plan.recompute == "full":
-            backward = backward + again
-        if not defers_in_stages(plan):
-            backward, weights = backward + weights, np.zeros_like(weights)
+        streaming = np.outer(units.tokens * plan.dtype.itemsize / rates.stream, values)
+        host = 0.0 if plan.graphs else rates.host * units.slices[:, None]
+        exchanging = _exchange_overhead(model, plan, units, rates) + host * _launches_of_exchange(plan)
+
+        def seconds(kernels: np.ndarray, streams: np.ndarray, launches: np.ndarray) -> np.ndarray:
+            if plan.hardware.device == "cuda":
+                return np.maximum(kernels + streams, launches)
+            return (
+                np.maximum(kernels, streams + launches) if rates.runs_ahead else kernels + streams + launches
+            )
+
+        forward = seconds(in_matmuls + in_attention, streaming, host + exchanging)
+        again = {"cheap": 0.0, "full": in_matmuls + in_attention}.get(plan.recompute)
+        kernels, streams = in_matmuls + ATTENTION_BACKWARD * in_attention, STREAM_BACKWARD * streaming
+        launches = host * (HOST_BACKWARD + HOST_DEEPSPEED * plan.deepspeed) + exchanging
+        if again is not None:
+            kernels, streams = kernels + steps * again, streams + steps * streaming
+            launches = launches + steps * host * HOST_RECOMPUTE[plan.recompute]
+        if not plan.deferred_gradients:  # each slice's gradient is a tensor, which is then added to the sum
+            moved = 2 * plan.dtype.itemsize + 8 + DEEPSPEED_BYTES * plan.deepspeed
+            streams = streams + np.outer(units.slices, trained) * moved / rates.stream
+        if not defers:
+            kernels, weights = kernels + weights, np.zeros_like(weights)
         # On one rank, a unit that is a whole chain runs backward at once.
         recomputes = plan.recompute == "slice" and (plan.pp > 1 or len(units.chains) < len(units.tokens))
-        return cls(forward, again * recomputes, backward, weights)
+        return cls(forward, forward * steps * recomputes, seconds(kernels, streams, launches), weights)
 
     @property
     def total(self) -> np.ndarray:
         return np.sum(self, 0)
 
 
+def exchange_seconds(model: ModelFacts, plan: "Plan", units: UnitSizes, rates: Rates) -> np.ndarray:
+    """For each unit, how long one slice's exchange is under way."""
+    route = half_exchange(plan, rates)
+    size = 2 * units.slice_tokens * model.blueprint.architecture.hidden_size * plan.dtype.itemsize
+    seconds = route.seconds(size, 2)
+    # If nothing runs beside it, the processor's share is in the durations already.
+    return np.where(
+        (plan.slices == 1) & (not rates.runs_ahead), np.maximum(seconds - size * route.busy, 0), seconds
+    )
+
+
 def horizon_of(model: ModelFacts, plan: "Plan", seq_len: int, rates: Rates) -> float:
     """For `split`. Slices of equal time make a row's first the largest, so others are of equal length."""
     window = model.blueprint.architecture.window
+    blocks = Arithmetic(*np.sum([part.arithmetic for part in model.parts if part.is_step], 0).tolist())
+    if not plan.layout.is_staged:
+        return blocks.horizon()  # the decoder's own
     # One rank waits for no other. And past a short window, a token costs the same wherever it stands.
     if plan.pp == 1 or (window and 2 * window <= seq_len):
         return math.inf
-    blocks = Arithmetic(*np.sum([part.arithmetic for part in model.parts if part.is_step], 0).tolist())
     return blocks.horizon(rates.attention / max(rates.matmul))
+
+
+def _streamed_values(model: ModelFacts, plan: "Plan") -> np.ndarray:
+    """By part, what elementwise kernels read and write for each token in a forward pass."""
+    shape = model.blueprint.architecture
+    assert shape.ffn_size
+    (q, kv), fused = local_widths(shape, plan.tp), bool(plan.compilation)
+    residual = (4 if fused else 7) * shape.hidden_size / plan.tp  # the sum and the norm
+    if plan.tp > 1:  # each collective reads or writes the whole stream
+        residual += 2 * shape.hidden_size
+    by_head = (shape.positions == "rope") * (2 if fused else 8) + shape.qk_norm * (0 if fused else 4)
+    activation = 2 + shape.gated * (1 if fused else 3)
+    values = [
+        residual + part.attends * by_head * (q + kv) + part.feeds * activation * shape.ffn_size / plan.tp
+        for part in model.parts
+    ]
+    values[-1] += (1 if plan.triton else 3) * shape.vocab_size / plan.tp
+    return np.array(values)
+
+
+def _launches_of_exchange(plan: "Plan") -> float:
+    if plan.tp == 1:
+        return 0.0
+    return HOST_EXCHANGE + HOST_MESSAGE * (plan.tp - 1) * (plan.hardware.device == "cpu")
+
+
+def _exchange_overhead(model: ModelFacts, plan: "Plan", units: UnitSizes, rates: Rates) -> np.ndarray:
+    """What the processor spends on sending a unit's exchanges after one step."""
+    size = 2 * units.tokens[:, None] * model.blueprint.architecture.hidden_size * plan.dtype.itemsize
+    return size * half_exchange(plan, rates).busy

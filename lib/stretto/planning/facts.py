@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor, nn
 
@@ -10,7 +11,7 @@ from stretto.models.pipeline import Part, parts_of, why_unstageable
 from stretto.nn import ParallelContextDecoder, shards
 from stretto.nn.builtin import is_builtin
 from stretto.nn.costs import Arithmetic
-from stretto.nn.linear import parallel_linears
+from stretto.nn.linear import QKVParallelLinear, parallel_linears
 from stretto.planning.blueprint import Blueprint
 
 
@@ -43,6 +44,7 @@ class PartFacts:
 
     name: str
     arithmetic: Arithmetic
+    local: Arithmetic  # the first tensor-parallel rank's, with LoRA's matmuls
     is_step: bool
     feeds: bool  # whether it has a feed-forward network
     parameters: frozenset[str]
@@ -62,6 +64,7 @@ class PartFacts:
                 cls(
                     part.name,
                     Arithmetic.of(part.modules),
+                    _local_arithmetic(part),
                     part.step is not None,
                     part.feeds,
                     frozenset(names[parameter] for parameter in part.parameters()),
@@ -72,9 +75,20 @@ class PartFacts:
             )
         return tuple(found)
 
-    @property
+    @cached_property
     def attends(self) -> bool:
         return self.arithmetic.attention > 0
+
+
+def _local_arithmetic(part: Part) -> Arithmetic:
+    layers = parallel_linears(part.modules)
+    matrices = [p for layer in layers for p in layer.parameters(recurse=False) if p.dim() == 2]
+    queries = (layer.spans[0][0] for layer in layers if isinstance(layer, QKVParallelLinear))
+    return Arithmetic(
+        sum(matrix.numel() for matrix in matrices),
+        sum(matrix.numel() for matrix in matrices if matrix.requires_grad),
+        sum(2 * len(span) for span in queries),
+    )
 
 
 def _factors(part: Part) -> int:
@@ -88,24 +102,28 @@ class ModelFacts:
     """The facts about a model at one tensor-parallel size."""
 
     blueprint: Blueprint
+    tp: int
     parameters: ParameterCounts
     builtin: bool
     options: frozenset[str]  # the options of the built-in model that its class accepts
     default_slices: int  # how many slices it runs unless it is given a count
-    parts: tuple[PartFacts, ...] = ()  # between which a pipeline can be cut
-    unstageable: str | None = None  # why there are none
+    parts: tuple[PartFacts, ...]  # between which a pipeline can be cut
+    unstageable: str | None = None  # why it cannot; the parts are then the built-in model's of that shape
 
     @classmethod
     def of(cls, blueprint: Blueprint, tp: int) -> "ModelFacts":
         model = blueprint.build_on_meta(tp)
         slices = [module.slices for module in model.modules() if isinstance(module, ParallelContextDecoder)]
         unstageable = why_unstageable(model)
+        in_parts = Blueprint(blueprint.architecture).build_on_meta(tp) if unstageable else model
+        assert isinstance(in_parts, LanguageModel)
         return cls(
             blueprint=blueprint,
+            tp=tp,
             parameters=ParameterCounts.of(model),
             builtin=is_builtin(model),
             options=blueprint.accepted_options(),
             default_slices=max(slices, default=1),
-            parts=PartFacts.of_all(model) if isinstance(model, LanguageModel) and not unstageable else (),
+            parts=PartFacts.of_all(in_parts),
             unstageable=unstageable,
         )

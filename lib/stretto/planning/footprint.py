@@ -29,11 +29,16 @@ def state(plan: "Plan", trained: float, frozen: float) -> dict[str, float]:
     masters = 0 if size == 4 and not plan.deepspeed else 4
     # Over Gloo, a reduce-scatter receives the other replicas' terms before it adds them.
     inboxes = 1 - share(1) if plan.hardware.device == "cpu" and not plan.deepspeed else 0
-    return {
+    needs = {
         "weights": size * (trained + frozen) * share(3),
         "gradients": 4 * trained * (share(2) + inboxes),
-        "optimizer": 0 if plan.offload else (8 + masters) * trained * share(1),
+        "optimizer": 0
+        if plan.offload and plan.hardware.device != "cpu"
+        else (8 + masters) * trained * share(1),
     }
+    if plan.hardware.device == "cpu":  # replicas share the saving, and copy what they save
+        needs["checkpoint"] = (12 * trained + size * frozen) / plan.replicas
+    return needs
 
 
 def head_size(shape: GPTConfig, plan: "Plan") -> float:

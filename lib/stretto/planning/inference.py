@@ -14,8 +14,8 @@ from stretto.overlap.pipeline import Stage, cut_stages
 from stretto.planning.facts import ModelFacts
 from stretto.planning.footprint import USABLE, local_widths
 from stretto.planning.hardware import Hardware
+from stretto.planning.layout import choose_slices
 from stretto.planning.pipeline import require_enough_parts
-from stretto.planning.plan import choose_slices
 from stretto.planning.rates import Rates
 
 
@@ -32,13 +32,14 @@ class ForwardPlanner:
         self, model: ModelFacts, hardware: Hardware, dtype: torch.dtype, parallel: ModelParallelConfig
     ) -> None:
         self.model, self.parallel, self.shape = model, parallel, model.blueprint.architecture
+        self.pp = parallel.least_pp
         self.rates, self.room = Rates.assumed(hardware.device), USABLE * hardware.memory
         self.matmuls = np.array([part.arithmetic.matmuls for part in model.parts], dtype=float)
         self.attention = np.array([part.arithmetic.attention for part in model.parts], dtype=float)
         # In bytes; keys and values are for each token.
         self.weights = dtype.itemsize * np.array([p.local_trained + p.local_frozen for p in model.parts])
         self.keys_and_values = (
-            dtype.itemsize * 2 * local_widths(self.shape, parallel.tp)[1] * (self.attention > 0)
+            dtype.itemsize * 2 * local_widths(self.shape, parallel.least_tp)[1] * (self.attention > 0)
         )
 
     def for_generation(self, lengths: Sequence[int], new_tokens: int) -> ForwardPlan:
@@ -46,7 +47,7 @@ class ForwardPlanner:
         self._require_stageable()
         cache = float(len(lengths) * (max(lengths) + new_tokens)) * self.keys_and_values
         # The cache grows as it is needed, and a generous limit of tokens must not crowd the weights.
-        spare = max(self.parallel.pp * self.room - self.weights.sum(), 0)
+        spare = max(self.pp * self.room - self.weights.sum(), 0)
         sizes = self.weights + cache * min(spare / max(cache.sum(), 1), 1)
         return ForwardPlan(self._cut(sizes, sizes), self._slices(sum(lengths)))
 
@@ -54,7 +55,7 @@ class ForwardPlanner:
         """None if whole micro-batches are to go through one layer after another."""
         # A user's sublayer need not work on a part of a row, unless it was trained so.
         is_long = self.model.builtin and seq_len > self.rates.tokens[-1]
-        if not (self.parallel.pp > 1 or ((is_long or trained_in_slices) and self.model.parts)):
+        if not (self.pp > 1 or ((is_long or trained_in_slices) and not self.model.unstageable)):
             return None
         self._require_stageable()
         slices = self._slices(seq_len)
@@ -73,11 +74,11 @@ class ForwardPlanner:
 
     def _cut(self, costs: np.ndarray, sizes: np.ndarray) -> list[Stage]:
         """Two stages on each rank bring a tied head back to the embedding."""
-        per_rank = 2 if self.shape.tied and self.parallel.pp > 1 else 1
-        return cut_stages(costs.tolist(), sizes.tolist(), self.parallel.pp, per_rank, self.room)
+        per_rank = 2 if self.shape.tied and self.pp > 1 else 1
+        return cut_stages(costs.tolist(), sizes.tolist(), self.pp, per_rank, self.room)
 
     def _require_stageable(self) -> None:
-        model, pp = self.model, self.parallel.pp
+        model, pp = self.model, self.pp
         if reason := model.unstageable or (pp > 1 and model.blueprint.why_entangled()):
             raise StrettoError(
                 f"parallel.pp={pp} cannot run {model.blueprint.target}: {reason}. Set parallel.pp=1."

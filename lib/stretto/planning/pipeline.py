@@ -1,35 +1,30 @@
-"""Chooses a pipeline's slices, stages and schedule, by simulating the candidates."""
+"""A pipeline's stages and schedule for one layout, with what they take in time and memory."""
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING
 
-from stretto.config import TrainConfig
-from stretto.data import split_into_micro_batches
 from stretto.errors import StrettoError
 from stretto.models.pipeline import require_apart
-from stretto.overlap.pipeline import Stage, Timeline, Workload, cut_stages, schedule
+from stretto.overlap.pipeline import Kind, Stage, Timeline, Workload, cut_stages, schedule
 from stretto.planning.facts import ModelFacts
 from stretto.planning.footprint import USABLE
 from stretto.planning.rates import Rates
+from stretto.planning.sketch import SPARE, Sketch
+from stretto.planning.step_time import StepTime, time_in_stages
 from stretto.planning.workload import Costs
 
 if TYPE_CHECKING:
     from stretto.planning.plan import Plan
 
-STAGES = (1, 2, 4)  # on a rank, that `parallel.stages=auto` chooses from
-MOST_SLICES = 1024
-TIE = 1.01  # predictions this close count as equal, and less memory decides
-SIMULATED = 6  # candidates at most
+ENOUGH = 1.01  # memory that makes a step faster by less than this is not spent
 PATIENCE = (0.0, 0.5)  # the scheduler is run with each, if the step is short
 # These bound the time and memory of planning. They count units times stages.
-SHORT = 2_000
-LONG = 10_000  # candidates with more in one micro-batch are compared without a simulation
-LONGEST = 250_000  # a step with more repeats a shorter schedule
-SPARE = 0.75  # the share of a device's free memory that may buy speed; the estimate is not exact
+SHORT = 1_000
+LONG = 5_000  # no more are simulated to predict a time
+LONGEST = 60_000  # a step with more repeats a shorter schedule
 
 
 @dataclass(frozen=True)
@@ -39,54 +34,10 @@ class PipelinePlan:
     horizon: float  # by which they are cut
     timeline: Timeline
     memory: Sequence[dict[str, float]]  # bytes at each rank's peak, by what they hold
-    rates: Rates  # that it was made for
     micro_batches: int | None = None  # in the timeline, if a step has more
 
 
-def with_pipeline(config: TrainConfig, model: ModelFacts, plan: "Plan", rates: Rates) -> "Plan":
-    """`plan` with its pipeline. For `parallel.slices=auto` it also chooses the micro-batch and slices."""
-    _require_stageable(config, model, plan)
-    assert config.data.seq_len
-    candidates = [
-        _Candidate(costs, count)
-        for costs in (
-            Costs(model, sized, config.data.seq_len, rates) for sized in _sizes(config, plan, rates)
-        )
-        for count in _stage_counts(config, model, plan.pp)
-    ]
-    chosen = _fastest([each for each in candidates if each.fits]) or min(
-        candidates, key=lambda each: each.least
-    )
-    require_apart([part.parameters for part in model.parts], chosen.stages)
-    return replace(chosen.costs.plan, pipeline=chosen.pipeline())
-
-
-def has_room(config: TrainConfig, model: ModelFacts, plan: "Plan", rates: Rates) -> bool:
-    """Whether `with_pipeline` finds one that fits, judged quickly by its smallest slices."""
-    _require_stageable(config, model, plan)
-    assert config.data.seq_len
-    *_, smallest = _sizes(config, plan, rates)
-    costs = Costs(model, smallest, config.data.seq_len, rates)
-    if costs.least_bytes_by_part().sum() > plan.pp * USABLE * plan.hardware.memory:
-        return False
-    for count in _stage_counts(config, model, plan.pp):
-        if (candidate := _Candidate(costs, count)).fits:
-            require_apart([part.parameters for part in model.parts], candidate.stages)
-            return True
-    return False
-
-
-def _fastest(candidates: list["_Candidate"]) -> "_Candidate | None":
-    """Only those are simulated that could win."""
-    seconds: dict[_Candidate, float] = {}
-    for candidate in sorted(candidates, key=lambda each: each.guess):
-        if candidate.guess <= TIE * min(seconds.values(), default=math.inf) and len(seconds) < SIMULATED:
-            seconds[candidate] = candidate.predict(math.inf)
-    ties = [each for each in seconds if seconds[each] <= TIE * min(seconds.values())]
-    return min(ties, key=lambda each: each.least, default=None)
-
-
-def _require_stageable(config: TrainConfig, model: ModelFacts, plan: "Plan") -> None:
+def require_stageable(model: ModelFacts, plan: "Plan") -> None:
     asked = f"parallel.pp={plan.pp}" if plan.pp > 1 else "train.recompute=slice"
     without = {"parallel.pp=1": plan.pp > 1, "train.recompute=full": plan.recompute == "slice"}
     instead = " ".join(override for override, needed in without.items() if needed)
@@ -116,49 +67,28 @@ def require_enough_parts(model: ModelFacts, pp: int) -> None:
         )
 
 
-def _stage_counts(config: TrainConfig, model: ModelFacts, pp: int) -> list[int]:
-    """Stages run to the last rank and back, so an even number ends where the embedding is."""
-    asked, needs_even = config.parallel.stages, model.blueprint.architecture.tied and pp > 1
-    if isinstance(asked, int):
-        if needs_even and asked % 2:
-            raise StrettoError(
-                "A tied embedding and head must lie on one rank. "
-                f"Set parallel.stages to an even number, not {asked}."
-            )
-        return [asked]
-    fewest, *more = (count for count in STAGES if not (needs_even and count % 2))
-    return [fewest, *(count for count in more if pp > 1 and count * pp <= len(model.parts))]
+def micro_batches_in_a_round(costs: Costs) -> int:
+    """Those that one schedule holds."""
+    plan = costs.plan
+    most = max(LONGEST // (len(costs.units.tokens) * plan.pp * plan.stages), 1)
+    return math.ceil(plan.micro_batches / math.ceil(plan.micro_batches / most))
 
 
-def _sizes(config: TrainConfig, plan: "Plan", rates: Rates) -> Iterator["Plan"]:
-    """Micro-batches and slices with ever smaller units: first fewer rows, and then parts of one."""
-    if isinstance(config.parallel.slices, int):
-        yield plan
-        return
-    seq_len, rows, slices = config.data.seq_len, plan.micro_batch, 2 if plan.tp > 1 else 1
-    assert seq_len
-    # Whoever recomputes slices wants them no larger than speed needs.
-    largest = 1.5 * rates.efficient_tokens if plan.recompute == "slice" else math.inf
-    while True:
-        rows, count = split_into_micro_batches(config.train.global_batch, rows, plan.replicas)
-        tokens = rows * seq_len / slices
-        is_last = rows == 1 and (tokens < 2 * rates.tokens[0] or 2 * slices > MOST_SLICES)
-        if tokens <= largest or is_last:
-            yield replace(plan, micro_batch=rows, micro_batches=count, slices=slices)
-        if is_last:
-            return
-        rows, slices = (math.ceil(rows / 2), slices) if rows > 1 else (1, 2 * slices)
+class Staging:
+    """Stages for the layout of `costs`. Memory is counted in the units that a rank has room for in flight."""
 
-
-class _Candidate:
-    """Stages for one size of micro-batch and of slices."""
-
-    def __init__(self, costs: Costs, per_rank: int) -> None:
-        self.costs, self.ranks = costs, range(costs.plan.pp)
+    def __init__(self, costs: Costs, stages: Sequence[Stage] | None = None) -> None:
+        self.costs, self.sketch, self.ranks = costs, Sketch(costs), range(costs.plan.pp)
         self.usable = room = USABLE * costs.plan.hardware.memory
-        seconds, sizes = costs.seconds_by_part().tolist(), costs.least_bytes_by_part().tolist()
+        self.effort = 0  # so far, in simulated units times stages
+        self.units = math.inf
+        if stages:
+            self._settle(stages)
+            return
+        seconds, sizes = costs.seconds_by_part.tolist(), costs.least_bytes_by_part.tolist()
         for _ in range(4):
-            self._settle(cut_stages(seconds, sizes, len(self.ranks), per_rank, room))
+            self._settle(cut_stages(seconds, sizes, len(self.ranks), costs.plan.stages, room))
+            self.effort += self._size(self.one) // 8 + len(self.stages) ** 2 // 3
             if self.fits:
                 break
             # A rank also needs memory that belongs to no part. Make room for it, and cut again.
@@ -170,30 +100,90 @@ class _Candidate:
     def fits(self) -> bool:
         return self.least <= self.usable
 
-    @cached_property
-    def guess(self) -> float:
-        """About the least seconds that a step can take, without a simulation."""
-        return self._least_seconds(math.inf)
+    @property
+    def is_cramped(self) -> bool:
+        """Whether more memory would make it faster."""
+        budgets, count = self._budgets(math.inf), self.in_round
+        unlimited = self.one.least_seconds([math.inf] * len(budgets), count)
+        return not self.fits or self.one.least_seconds(budgets, count) > unlimited
 
-    def pipeline(self) -> PipelinePlan:
-        """With the least room for further units in flight that costs no time."""
-        costs, units = self.costs, 0.0
-        if self.fits:
-            enough, ladder = TIE * self.predict(math.inf), [0.0, *(1.4**n for n in range(22)), math.inf]
-            units = ladder[bisect.bisect(ladder[:-1], False, key=lambda room: self.predict(room) <= enough)]
-        count = costs.plan.micro_batches
-        rounds = math.ceil(count / max(LONGEST // self._size(self.one), 1))
-        in_round = math.ceil(count / rounds)
-        timeline = self._schedule(costs.workload(self.stages, in_round), units)
+    def least_seconds(self) -> float:
+        """About the least that all passes can take, without a simulation."""
+        return self._least_seconds(self.in_round) * self.costs.plan.micro_batches / self.in_round
+
+    def time(self) -> StepTime:
+        """A long schedule is extrapolated from its first micro-batches."""
+        count, floor = self.in_round, self._least_seconds(self.in_round)
+        first = min(count, max(3 * self.steady, SHORT // self._size(self.one)), LONG // self._size(self.one))
+        if not first:
+            return self._with_replicas(floor, None)
+        timeline = self._schedule(first)
+        if first == count:
+            return self._with_replicas(timeline.seconds, timeline)
+        later = max(floor - self._least_seconds(first), (count - first) * self._period(timeline))
+        return self._with_replicas(max(timeline.seconds + later, floor), timeline)
+
+    def time_at(self, rates: Rates) -> StepTime:
+        """The same stages and slices on hardware that they were not made for."""
+        costs = self.costs
+        other = Staging(Costs(costs.model, costs.plan, costs.seq_len, rates, costs.horizon), self.stages)
+        other.units = self.units
+        return other.time()
+
+    def finish(self) -> tuple["Plan", StepTime]:
+        """The plan with its schedule, in the least memory that costs no time."""
+        costs, count = self.costs, self.costs.plan.micro_batches
+        require_apart([part.parameters for part in costs.model.parts], self.stages)
+        self.units = self._fewest_units() if self.fits else 0.0
+        timeline = self._schedule(self.in_round)
         memory = [
             needs | {"activations": needs["activations"] + peak}
             for needs, peak in zip(self.fixed, timeline.peaks, strict=True)
         ]
-        plan = PipelinePlan(self.stages, costs.plan.slices, costs.horizon, timeline, memory, costs.rates)
-        return replace(plan, micro_batches=in_round) if rounds > 1 else plan
+        pipeline = PipelinePlan(
+            self.stages,
+            costs.plan.slices,
+            costs.horizon,
+            timeline,
+            memory,
+            self.in_round if self.in_round < count else None,
+        )
+        return replace(costs.plan, pipeline=pipeline), self._with_replicas(timeline.seconds, timeline)
 
-    def _settle(self, stages: list[Stage]) -> None:
+    def _with_replicas(self, seconds: float, timeline: Timeline | None) -> StepTime:
+        """From the `seconds` of one round."""
+        rounds = self.costs.plan.micro_batches / self.in_round
+        return time_in_stages(self.costs, self.stages, rounds * seconds, timeline)
+
+    def _period(self, timeline: Timeline) -> float:
+        """The seconds between the starts of micro-batches, once each waits for an earlier one's room."""
+        units, actions = len(self.one.work), [action for action in timeline.actions if action.stage == 0]
+        is_full = next(action.end for action in actions if action.kind is Kind.BACKWARD)
+        starts = [
+            a.start for a in actions if a.kind is Kind.FORWARD and not a.unit % units and a.start >= is_full
+        ]
+        return (starts[-1] - starts[1]) / (len(starts) - 2) if len(starts) > 3 else 0.0
+
+    def _least_seconds(self, micro_batches: int) -> float:
+        by_ranks = self.one.least_seconds(self._budgets(self.units), micro_batches)
+        return max(by_ranks, self.sketch.seconds(micro_batches))
+
+    def _fewest_units(self) -> float:
+        def seconds(units: float) -> float:
+            self.units = units
+            return self.time().seconds
+
+        enough, ladder = ENOUGH * seconds(math.inf), [0.0, *(1.7**n for n in range(14)), math.inf]
+        rung = bisect.bisect(ladder[:-1], False, key=lambda units: seconds(units) <= enough)
+        # A simulation that never reaches the steady state may miss a shortage.
+        is_sure = min(3 * self.steady, self.in_round) * self._size(self.one) <= LONG
+        return ladder[min(rung + (not is_sure), len(ladder) - 1)]
+
+    def _settle(self, stages: Sequence[Stage]) -> None:
         self.stages, self.one = stages, self.costs.workload(stages, 1)
+        self.in_round = micro_batches_in_a_round(self.costs)
+        # After so many micro-batches, the pipeline is in its steady state.
+        self.steady = math.ceil(3 * len(self.ranks) / len(self.one.work))
         self.fixed = [self.costs.fixed_memory(stages, rank) for rank in self.ranks]
         self.floors = [self.one.least_memory(rank) for rank in self.ranks]
         self.least = max(
@@ -211,23 +201,8 @@ class _Candidate:
     def _size(self, workload: Workload) -> int:
         return len(workload.work) * len(self.stages)
 
-    def _least_seconds(self, units: float) -> float:
-        return self.one.least_seconds(self._budgets(units), self.costs.plan.micro_batches)
-
-    def _schedule(self, workload: Workload, units: float) -> Timeline:
-        budgets = self._budgets(units)
+    def _schedule(self, micro_batches: int) -> Timeline:
+        workload, budgets = self.costs.workload(self.stages, micro_batches), self._budgets(self.units)
         tried = PATIENCE if self._size(workload) <= SHORT else PATIENCE[:1]
+        self.effort += len(tried) * self._size(workload)
         return min((schedule(workload, budgets, each) for each in tried), key=lambda found: found.seconds)
-
-    def predict(self, units: float) -> float:
-        """The seconds of a step. A long one is extrapolated from two that reach the steady state."""
-        count = self.costs.plan.micro_batches
-        if self._size(self.one) > LONG:
-            return self._least_seconds(units)
-        steady = math.ceil(4 * len(self.ranks) / len(self.one.work))
-        if count <= 3 * steady:
-            return self._schedule(self.costs.workload(self.stages, count), units).seconds
-        short, long = (
-            self._schedule(self.costs.workload(self.stages, n * steady), units).seconds for n in (1, 2)
-        )
-        return max(long + (long - short) * (count / steady - 2), self._least_seconds(units))

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from stretto.comm.mesh import count_replicas
-from stretto.config import ModelParallelConfig, TrainConfig
+from stretto.config import TrainConfig
 from stretto.data import split_into_micro_batches
 from stretto.errors import StrettoError
 from stretto.ops.attention_cuda import has_fused_kernel
@@ -14,9 +13,11 @@ from stretto.ops.dispatch import why_no_triton
 from stretto.ops.matmul import accumulates_in_matmul
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
-from stretto.planning.pipeline import PipelinePlan, with_pipeline
+from stretto.planning.layout import Layout
+from stretto.planning.pipeline import PipelinePlan, Staging, require_stageable
 from stretto.planning.precision import precision_on, weight_dtype
 from stretto.planning.rates import Rates
+from stretto.planning.workload import Costs
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Plan:
     micro_batch: int  # rows in one pass
     micro_batches: int  # passes in one step, on each replica
     slices: int
-    needs_probe: bool  # whether `slices` only stands in for what a real run chooses by measuring
+    stages: int  # on each rank of a pipeline
     wire: str
     precision: str
     recompute: str
@@ -65,6 +66,10 @@ class Plan:
     pipeline: PipelinePlan | None = None  # also on one rank, if slices are recomputed
 
     @property
+    def layout(self) -> Layout:
+        return Layout(*(getattr(self, name) for name in Layout._fields))
+
+    @property
     def dtype(self) -> torch.dtype:
         return weight_dtype(self.precision)
 
@@ -73,51 +78,26 @@ class Plan:
         return [value for value in vars(self).values() if isinstance(value, FastPath)]
 
 
-def make_plan(
-    config: TrainConfig,
-    model: ModelFacts,
-    hardware: Hardware,
-    measured_slices: int | None = None,
-    rates: Rates | None = None,
-) -> Plan:
-    """Resolve the job. The result depends on the arguments alone, so a dry run decides as a real one does.
+def make_plan(config: TrainConfig, model: ModelFacts, hardware: Hardware, rates: Rates | None = None) -> Plan:
+    """The plan of the job's simplest layout, which for a config without `auto` is its only one.
 
-    `measured_slices` is what the probe found for `parallel.slices=auto`, now or before a resume. `rates` are
-    the same for a pipeline; without them it is planned for typical ones.
+    A pipeline is scheduled for `rates`, or else for typical ones.
     """
-    plan = outline(config, model, hardware, measured_slices, rates)
-    if is_staged(config):
-        return with_pipeline(config, model, plan, rates or Rates.assumed(hardware.device))
-    return plan
+    plan = outline(config, model, hardware, Layout.simplest(config, model, hardware.ranks))
+    if not plan.layout.is_staged:
+        return plan
+    assert config.data.seq_len
+    require_stageable(model, plan)
+    costs = Costs(model, plan, config.data.seq_len, rates or Rates.assumed(hardware.device))
+    return Staging(costs).finish()[0]
 
 
-def is_staged(config: TrainConfig) -> bool:
-    return config.parallel.pp > 1 or config.train.recompute == "slice"
-
-
-def outline(
-    config: TrainConfig,
-    model: ModelFacts,
-    hardware: Hardware,
-    measured_slices: int | None = None,
-    rates: Rates | None = None,
-) -> Plan:
-    """The plan without its pipeline, which alone takes long to make."""
+def outline(config: TrainConfig, model: ModelFacts, hardware: Hardware, layout: Layout) -> Plan:
+    """The plan without its pipeline, which alone takes long to make. It depends on the arguments alone."""
     train, parallel = config.train, config.parallel
-    replicas = count_replicas(hardware.ranks, parallel.tp, parallel.pp)
-    staged = is_staged(config)
-    zero = _choose_zero(config, replicas)
-    deepspeed = needs_deepspeed(zero, parallel.offload)
-    micro_batch, micro_batches = split_into_micro_batches(train.global_batch, train.micro_batch, replicas)
+    deepspeed = needs_deepspeed(layout.zero, parallel.offload)
+    _, micro_batches = split_into_micro_batches(train.global_batch, layout.micro_batch, layout.replicas)
     precision = precision_on(hardware, train)
-    # The probe times built-in blocks, which say nothing about a user's class.
-    measurable = parallel.slices == "auto" and parallel.tp > 1 and model.builtin and not staged
-    if "slices" not in model.options and not staged:
-        slices = model.default_slices
-    elif measurable and measured_slices is not None:
-        slices = measured_slices
-    else:
-        slices = choose_slices(parallel)
 
     def path(name: str, key: str, *reasons: str | None) -> FastPath:
         """One that `key` turns off. It reports the first reason that it meets."""
@@ -129,10 +109,10 @@ def outline(
     on_cpu = _reason(hardware.device != "cuda", "no GPU")
     own_class = _reason(not model.builtin, "not the built-in model")
     on_deepspeed = _reason(deepspeed, "DeepSpeed's engine")
-    no_exchanges = _reason(parallel.tp == 1, "parallel.tp=1")
-    one_slice = _reason(slices == 1, "one slice")
-    one_replica = _reason(replicas == 1, "one replica")
-    in_stages = _reason(staged, "a pipeline" if parallel.pp > 1 else "train.recompute=slice")
+    no_exchanges = _reason(layout.tp == 1, "parallel.tp=1")
+    one_slice = _reason(layout.slices == 1, "one slice")
+    one_replica = _reason(layout.replicas == 1, "one replica")
+    in_stages = _reason(layout.is_staged, "a pipeline" if layout.pp > 1 else "train.recompute=slice")
     dtype, capability = weight_dtype(precision), hardware.capability or (0, 0)
 
     attention = path(
@@ -147,20 +127,12 @@ def outline(
     )
     return Plan(
         hardware=hardware,
-        pp=parallel.pp,
-        tp=parallel.tp,
-        replicas=replicas,
-        zero=zero,
+        **layout._asdict(),
         offload=parallel.offload,
         deepspeed=deepspeed,
-        micro_batch=micro_batch,
         micro_batches=micro_batches,
-        slices=slices,
-        needs_probe=(measurable and measured_slices is None)
-        or (staged and parallel.slices == "auto" and not rates),
         wire=parallel.wire,
         precision=precision,
-        recompute=train.recompute,
         sparse_embedding=train.sparse_embedding,
         compilation=_compilation(train.compile, model, hardware),
         graphs=path(
@@ -195,21 +167,21 @@ def outline(
             no_exchanges,
             one_slice,
             _reason(micro_batches == 1, "one micro-batch a step"),
-            _reason(train.recompute != "none", f"train.recompute={train.recompute}"),
+            _reason(layout.recompute != "none", f"train.recompute={layout.recompute}"),
         ),
         exchange_overlap=FastPath("overlapped exchanges", "parallel.slices=1", no_exchanges or one_slice),
         reduction_overlap=path(
             "gradient reduction behind backward",
             "parallel.overlap_reduction",
             one_replica,
-            own_class if deepspeed and zero == 1 else None,
+            own_class if deepspeed and layout.zero == 1 else None,
         ),
         gather_overlap=path(
             "weight all-gather behind forward",
             "parallel.overlap_gather",
             one_replica,
             on_deepspeed,
-            _reason(zero == 0, "ZeRO stage 0"),
+            _reason(layout.zero == 0, "ZeRO stage 0"),
             own_class,
         ),
     )
@@ -251,27 +223,6 @@ def model_options(config: TrainConfig, model: ModelFacts, plan: Plan) -> dict[st
     elif config.parallel.slices not in ("auto", plan.slices):
         options["slices"] = config.parallel.slices
     return options
-
-
-def choose_slices(parallel: ModelParallelConfig) -> int:
-    """The count without a measurement, which only a training run repays."""
-    if isinstance(parallel.slices, int):
-        return parallel.slices
-    return 2 if parallel.tp > 1 else 1
-
-
-def _choose_zero(config: TrainConfig, replicas: int) -> int:
-    parallel, sparse = config.parallel, config.train.sparse_embedding
-    if isinstance(parallel.zero, int):
-        zero = parallel.zero
-    else:
-        # Offload needs a stage, and sparse gradients need every replica to hold the whole optimizer.
-        zero = 1 if parallel.offload or (replicas > 1 and not sparse) else 0
-    if zero and sparse:
-        raise StrettoError("train.sparse_embedding=true needs parallel.zero=0 and no parallel.offload.")
-    if parallel.offload and not zero:
-        raise StrettoError("parallel.offload=true needs a ZeRO stage. Set parallel.zero to 1, 2 or 3.")
-    return zero
 
 
 def require_compiler(hardware: Hardware, override: str = "train.compile=false") -> None:

@@ -1,6 +1,7 @@
 """The bytes that a pipeline's stages hold: whatever the schedule, and from one action to another."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,7 +23,8 @@ class StageMemory:
     def __init__(self, model: ModelFacts, plan: "Plan", units: UnitSizes) -> None:
         self.model, self.plan, self.units = model, plan, units
         self.shape, self.size = model.blueprint.architecture, plan.dtype.itemsize
-        self.state = [footprint.state(plan, part.local_trained, part.local_frozen) for part in model.parts]
+        state = cache(partial(footprint.state, plan))  # most parts are alike
+        self.state = [state(part.local_trained, part.local_frozen) for part in model.parts]
         # Bytes for each token.
         self.stream = self.size * self.shape.hidden_size / plan.tp
         self.activations = self._kept_by_steps(plan.recompute)
@@ -60,11 +62,10 @@ class StageMemory:
         return needs | {"activations": float(gradients + workspace + self._messages(stages, rank))}
 
     def _kept_by_steps(self, recompute: str) -> np.ndarray:
-        values = [
-            part.is_step * footprint.step_values(self.shape, self.plan, recompute, part.attends, part.feeds)
-            for part in self.model.parts
-        ]
-        return self.size * np.array(values)
+        values = cache(partial(footprint.step_values, self.shape, self.plan, recompute))
+        return self.size * np.array(
+            [part.is_step * values(part.attends, part.feeds) for part in self.model.parts]
+        )
 
     def _workspace(self, parts: Sequence[int]) -> list[float]:
         """The values that some of these parts need for the length of an action. Actions take turns."""

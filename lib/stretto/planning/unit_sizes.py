@@ -1,15 +1,13 @@
-"""The sizes of the units that a pipeline cuts a micro-batch into, if each row is one document."""
+"""The sizes of the units that a micro-batch is cut into, if each row is one document."""
 
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from stretto.overlap.pipeline import chains_of, units_of
 from stretto.overlap.split import split
-
-if TYPE_CHECKING:
-    from stretto.planning.plan import Plan
 
 
 class UnitSizes(NamedTuple):
@@ -22,20 +20,25 @@ class UnitSizes(NamedTuple):
     chains: Sequence[range]
 
     @classmethod
-    def of(cls, plan: "Plan", seq_len: int, window: int | None, horizon: float) -> "UnitSizes":
+    @functools.lru_cache(256)  # many layouts cut alike
+    def of(
+        cls, rows: int, slices: int, tp: int, seq_len: int, window: int | None, horizon: float
+    ) -> "UnitSizes":
+        """The units of a pipeline with this `tp`. For 1, each is a slice."""
+
         def pairs_in_row(length: np.ndarray | int) -> np.ndarray:
             reach = np.minimum(length, window or seq_len)
             return reach * (length - reach / 2)
 
-        cuts = split(range(0, plan.micro_batch * seq_len + 1, seq_len), plan.slices, horizon)
-        units = units_of(len(cuts) - 1, plan.tp)
+        cuts = split(range(0, rows * seq_len + 1, seq_len), slices, horizon)
+        units = units_of(len(cuts) - 1, tp)
         bounds = np.array([0, *(cuts[unit.stop] for unit in units)])
-        rows, earlier = np.divmod(bounds, seq_len)
+        whole_rows, earlier = np.divmod(bounds, seq_len)
         return cls(
             tokens=np.diff(bounds),
             slices=np.array([len(unit) for unit in units]),
             earlier=earlier[:-1],
-            pairs=np.diff(rows * pairs_in_row(seq_len) + pairs_in_row(earlier)),
+            pairs=np.diff(whole_rows * pairs_in_row(seq_len) + pairs_in_row(earlier)),
             chains=chains_of((earlier[:-1] > 0).tolist()),
         )
 

@@ -13,12 +13,10 @@ from filelock import FileLock, Timeout
 
 from stretto.comm.mesh import Mesh, on_first_rank
 from stretto.config import SETTINGS, TrainConfig
-from stretto.data import Rows, Tokenizer, split_into_micro_batches
+from stretto.data import Rows, Tokenizer
 from stretto.errors import StrettoError
 from stretto.overlap.pipeline.drawing import OPENING
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.plan import Plan
-from stretto.planning.rates import Rates
 from stretto.runtime.files import write_text
 from stretto.training.checkpoint import folders
 from stretto.training.checkpoint.folders import CHECKPOINTS
@@ -168,7 +166,7 @@ def _different_run(folder: str, change: str) -> DifferentRun:
 def start(config: TrainConfig, blueprint: Blueprint, tokenizer: Tokenizer) -> None:
     """Make a new run's folder enough by itself for export, evaluation and generation."""
     folder = Path(config.run_dir)
-    _write(folder / SETTINGS, asdict(config))  # first, because it marks the rest as Stretto's
+    write_json(folder / SETTINGS, asdict(config))  # first, because it marks the rest as Stretto's
     for name in (TOKENIZER, BASE):  # a job that never saved may have left another model's
         if blueprint.pretrained and Path(blueprint.pretrained).is_relative_to(folder.resolve() / name):
             raise StrettoError(f"A run writes {folder / name}. Move model.pretrained out of that folder.")
@@ -178,62 +176,5 @@ def start(config: TrainConfig, blueprint: Blueprint, tokenizer: Tokenizer) -> No
         base.save_metadata(folder / BASE)
 
 
-def _conditions(config: TrainConfig, plan: Plan) -> dict[str, Any]:
-    """What the best slice count depends on."""
-    return {
-        "device": plan.hardware.device,
-        "tp": plan.tp,
-        "replicas": plan.replicas,
-        "micro_batch": plan.micro_batch,
-        "zero": plan.zero,
-        "offload": plan.offload,
-        "wire": plan.wire,
-        "precision": plan.precision,
-        "recompute": plan.recompute,
-        "compiled": bool(plan.compilation),
-        "slices": config.parallel.slices,
-    }
-
-
-def _pipeline_conditions(config: TrainConfig, plan: Plan) -> dict[str, Any]:
-    """What a pipeline's rates depend on. Its micro-batch is a result of them."""
-    return _conditions(config, plan) | {"pp": plan.pp, "micro_batch": config.train.micro_batch}
-
-
-def stored_slices(config: TrainConfig, plan: Plan) -> int | None:
-    """The slice count that this run has used so far, unless it was planned for other conditions."""
-    path = Path(config.run_dir) / PLAN
-    if not path.exists():
-        return None
-    stored = json.loads(path.read_bytes())
-    before = stored["layout"]
-    if "rates" in stored:
-        return None
-    # Some runs stored the limit on a micro-batch's rows, and not the size that it led to.
-    before["micro_batch"], _ = split_into_micro_batches(
-        config.train.global_batch, before["micro_batch"], before["replicas"]
-    )
-    unchanged = all(before.get(key) == value for key, value in _conditions(config, plan).items())
-    return stored["slices"] if unchanged else None
-
-
-def stored_rates(config: TrainConfig, plan: Plan) -> Rates | None:
-    """Those for which this run's pipeline was planned, unless that was for other conditions."""
-    path = Path(config.run_dir) / PLAN
-    stored = json.loads(path.read_bytes()) if path.exists() else {}
-    if stored.get("layout") != _pipeline_conditions(config, plan):
-        return None
-    rates = stored["rates"]
-    return Rates(**rates | {"tokens": tuple(rates["tokens"]), "matmul": tuple(rates["matmul"])})
-
-
-def store_plan(config: TrainConfig, plan: Plan) -> None:
-    _write(Path(config.run_dir, SETTINGS), asdict(config))
-    stored = {"slices": plan.slices, "layout": _conditions(config, plan)}
-    if plan.pipeline:
-        stored |= {"layout": _pipeline_conditions(config, plan), "rates": asdict(plan.pipeline.rates)}
-    _write(Path(config.run_dir, PLAN), stored)
-
-
-def _write(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")

@@ -12,7 +12,6 @@ from stretto.comm.mesh import Mesh, build_mesh, gather, on_first_rank
 from stretto.config import TrainConfig
 from stretto.data import Loader, Rows, Tokenizer
 from stretto.errors import StrettoError
-from stretto.planning import probe
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.estimate import flops_per_token
 from stretto.planning.facts import ModelFacts
@@ -20,8 +19,9 @@ from stretto.planning.hardware import Hardware
 from stretto.planning.kernels import kernels_of
 from stretto.planning.length import Length
 from stretto.planning.measuring import measure_rates
-from stretto.planning.plan import Plan, engine_options, make_plan, model_options
-from stretto.planning.rates import Rates
+from stretto.planning.plan import Plan, engine_options, model_options
+from stretto.planning.search import Choice, choose_in
+from stretto.planning.space import Space
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
 from stretto.runtime.heap import with_short_collections
@@ -36,8 +36,9 @@ from stretto.training.loop import Loop
 from stretto.training.metrics import recording
 from stretto.training.profiling import draw_schedule, traced
 from stretto.training.samples import complete
+from stretto.training.stored_plan import StoredPlan, store_plan, stored_plan
 
-Proof = Callable[[TrainConfig, ModelFacts, Hardware, Mesh], None]
+Proof = Callable[[TrainConfig, ModelFacts, Plan, Mesh], None]
 
 
 def train(config: TrainConfig, prove: Proof | None = None) -> bool:
@@ -45,21 +46,26 @@ def train(config: TrainConfig, prove: Proof | None = None) -> bool:
 
     `prove` is called before the model is built.
     """
-    with build_mesh(config.device, config.parallel.tp, config.parallel.timeout, config.parallel.pp) as mesh:
-        config.run_dir = gather(config.run_dir, mesh.control)[0]  # a name with the time in it differs by rank
-        trainer = Trainer.of(config, mesh)  # bad input is refused before the folder is touched
+    timeout = config.parallel.timeout
+    with build_mesh(config.device, 1, timeout) as world:  # only to plan in
+        config.run_dir = gather(config.run_dir, world.control)[
+            0
+        ]  # a name with the time in it differs by rank
+        trainer = Trainer.of(config, world)  # bad input is refused before the folder is touched
+    with build_mesh(config.device, trainer.plan.tp, timeout, trainer.plan.pp) as mesh:
+        trainer = replace(trainer, mesh=mesh)
         with run_folder.locked(Path(config.run_dir), mesh):
             course = trainer.open()
             if prove and course.length.done < course.length.steps:
-                prove(trainer.config, trainer.facts, trainer.plan.hardware, mesh)
+                prove(trainer.config, trainer.facts, trainer.plan, mesh)
             with kernels_of(trainer.plan):
                 return _train(trainer, course)
 
 
 def _train(trainer: "Trainer", course: Course) -> bool:
     done, run_dir = course.length.done, trainer.config.run_dir
-    link = trainer.settle_slices(resumed=done > 0)
-    trainer.summarise(link, course.length)
+    on_first_rank(trainer.mesh, lambda: store_plan(trainer.config, trainer.choice))
+    trainer.summarise(course.length)
     engine = trainer.build()
     course.checkpoints.restore(engine)
     if course.has_work:
@@ -87,11 +93,14 @@ def _stored_info(config: TrainConfig) -> dict[str, Any] | None:
     return saved.info if saved else None
 
 
-def _agreed_plan(
-    config: TrainConfig, facts: ModelFacts, hardware: Hardware, mesh: Mesh, rates: Rates | None = None
-) -> Plan:
-    """Rounding breaks the ties in a pipeline's plan, and NumPy rounds differently on different CPUs."""
-    return on_first_rank(mesh, lambda: make_plan(config, facts, hardware, rates=rates))
+def _agreed_choice(space: Space, rows: Rows, resumes: bool, mesh: Mesh) -> Choice:
+    """One rank chooses for all: rounding breaks ties, and NumPy rounds differently on different CPUs."""
+    config, hardware = space.config, space.hardware
+    kept, rates = on_first_rank(mesh, lambda: stored_plan(config, hardware)) if resumes else StoredPlan()
+    if rates is None:
+        rates = measure_rates(config, space.blueprint.architecture, hardware, mesh)
+        rates = replace(rates, targets=rows.targets / (len(rows) * rows.seq_len))
+    return on_first_rank(mesh, lambda: choose_in(space, rates, kept))
 
 
 def _announce_best(root: Path, last: int) -> None:
@@ -107,28 +116,35 @@ class Trainer:
     config: TrainConfig
     mesh: Mesh
     blueprint: Blueprint
-    facts: ModelFacts
-    plan: Plan
+    choice: Choice
     tokenizer: Tokenizer
     rows: Rows
     valid: Rows | None
 
     @classmethod
     def of(cls, config: TrainConfig, mesh: Mesh) -> "Trainer":
+        """It plans on a `mesh` of replicas. To train, replace that with one in the plan's layout."""
         stored, today = on_first_rank(mesh, lambda: (_stored_info(config), date.today()))
         inputs = Inputs(config, stored, today)
         blueprint, config = inputs.blueprint(), inputs.config
-        facts = ModelFacts.of(blueprint, mesh.tp)
         # The ranks may have different cards, and must still follow one plan.
-        hardware = Hardware.weakest(gather(Hardware.of(mesh.device, mesh.world), mesh.control))
-        plan = _agreed_plan(config, facts, hardware, mesh)
+        space = Space(config, blueprint, Hardware.survey(mesh))
         rows, valid = inputs.rows(), inputs.valid()
         for key, each in (("train", rows), ("valid", valid)):
             if len(set(gather(each and each.fingerprint, mesh.control))) > 1:
                 raise StrettoError(
                     f"data.{key} has different contents on different nodes. Give all the same files."
                 )
-        return cls(config, mesh, blueprint, facts, plan, inputs.tokenizer, rows, valid)
+        choice = _agreed_choice(space, rows, stored is not None, mesh)
+        return cls(config, mesh, blueprint, choice, inputs.tokenizer, rows, valid)
+
+    @property
+    def facts(self) -> ModelFacts:
+        return self.choice.model
+
+    @property
+    def plan(self) -> Plan:
+        return self.choice.plan
 
     def open(self) -> Course:
         """Start the folder, or check that it holds this run. From here on the config has the run's length."""
@@ -144,42 +160,12 @@ class Trainer:
             on_first_rank(mesh, lambda: run_folder.start(self.config, self.blueprint, self.tokenizer))
         return course
 
-    def settle_slices(self, resumed: bool) -> str | None:
-        """Complete the plan with its slice count, and store it. Returns what was measured, if anything.
-
-        The count changes rounding and dropout, so a resume keeps it where it can.
-        """
-        config, mesh, link = self.config, self.mesh, None
-        if self.plan.needs_probe and self.plan.pipeline:
-            link = self._settle_pipeline(resumed)
-        elif self.plan.needs_probe:
-            slices = None
-            if resumed:
-                slices = on_first_rank(mesh, lambda: run_folder.stored_slices(config, self.plan))
-            if slices is None:
-                timings = probe.measure(self.blueprint, self.plan, self.rows.seq_len, mesh)
-                slices, link = timings.slices, timings.describe()
-            self.plan = make_plan(config, self.facts, self.plan.hardware, slices)
-        on_first_rank(mesh, lambda: run_folder.store_plan(config, self.plan))
-        return link
-
-    def _settle_pipeline(self, resumed: bool) -> str:
-        config, mesh, plan, seq_len = self.config, self.mesh, self.plan, self.rows.seq_len
-        rates = on_first_rank(mesh, lambda: run_folder.stored_rates(config, plan)) if resumed else None
-        if rates is None:
-            most_tokens = config.train.micro_batch * seq_len
-            rates = measure_rates(self.blueprint.architecture, plan, most_tokens, seq_len, mesh)
-            rates = replace(rates, targets=self.rows.targets / (len(self.rows) * seq_len))
-        self.plan = _agreed_plan(config, self.facts, plan.hardware, mesh, rates)
-        return rates.describe(with_link=plan.pp > 1)
-
-    def summarise(self, link: str | None, length: Length) -> None:
+    def summarise(self, length: Length) -> None:
         details = {"data": self.rows.summary(), "validation": self.valid.summary() if self.valid else "none"}
         if self.valid and (shared := self.rows.sources & self.valid.sources):
             details["validation"] += f"\nnot held out: {len(shared)} of its files are also in data.train"
-        if link:
-            details["measured" if self.plan.pipeline else "link"] = link
-        announce(summary(self.config, self.facts, self.plan, details, length))
+        # Advice takes a while, and the other ranks would not print it.
+        announce(on_first_rank(self.mesh, lambda: summary(self.config, self.choice, details, length)))
 
     def build(self) -> Engine:
         config, plan, mesh = self.config, self.plan, self.mesh
@@ -200,7 +186,10 @@ class Trainer:
             stop_requests() as stop_requested,
             recording(config, mesh.rank, course.info["id"], logged) as log,
         ):
-            steps = Loop(course, self.plan, engine, self.valid, flops, log, stop_requested).run(loader)
+            predicted = self.choice.best.time.seconds
+            steps = Loop(course, self.plan, engine, self.valid, flops, log, stop_requested, predicted).run(
+                loader
+            )
             if self.plan.pp > 1:
                 steps = with_short_collections(steps)
             if config.profile and done < course.length.steps:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-_QUEUEING = 1.5  # how many times longer a unit is under way in a busy pipeline than in an empty one
+QUEUEING = 1.5  # how many times longer a unit is under way in a busy pipeline than in an empty one
 
 
 class Kind(Enum):
@@ -35,7 +35,7 @@ class Action(NamedTuple):
 
     def destination(self, stages: int) -> int | None:
         """The stage that its result goes to, if that is another."""
-        following = self.stage + {Kind.FORWARD: 1, Kind.BACKWARD: -1}.get(self.kind, 0)
+        following = self.stage + (self.kind is Kind.FORWARD) - (self.kind is Kind.BACKWARD)
         return following if following != self.stage and 0 <= following < stages else None
 
 
@@ -60,6 +60,14 @@ class Workload:
     work: Sequence[Sequence[Work]]  # by unit, then by stage
     loss: Sequence[float]  # seconds, by unit
     wire: Sequence[float]  # seconds that a unit's residual stream takes from one rank to another
+    far_wire: Sequence[float] = ()  # the same from one node to another
+    nodes: Sequence[int] = ()  # of each rank, if they are not all on one
+
+    def wire_between(self, unit: int, source: int, destination: int) -> float:
+        if source == destination:
+            return 0.0
+        is_far = self.nodes and self.nodes[source] != self.nodes[destination]
+        return (self.far_wire if is_far else self.wire)[unit]
 
     def stages_of(self, rank: int) -> list[int]:
         return [stage for stage, owner in enumerate(self.ranks) if owner == rank]
@@ -83,13 +91,14 @@ class Workload:
         budget for as long as it is in that stage and the later ones, forward and backward.
         """
         work, occupied = [0.0] * len(budgets), [0.0] * len(budgets)
-        for unit, loss, wire in zip(self.work, self.loss, self.wire, strict=True):
+        for index, (unit, loss) in enumerate(zip(self.work, self.loss, strict=True)):
             work[self.ranks[-1]] += loss
-            under_way = loss
+            under_way, following = loss, self.ranks[-1]
             for rank, own in zip(reversed(self.ranks), reversed(unit), strict=True):
-                under_way += own.forward + own.backward + 2 * wire
+                under_way += own.forward + own.backward + 2 * self.wire_between(index, rank, following)
+                following = rank
                 work[rank] += own.forward + own.recompute + own.backward + own.weights
-                occupied[rank] += own.kept * under_way * _QUEUEING
+                occupied[rank] += own.kept * under_way * QUEUEING
         firsts = (self.ranks.index(rank) for rank in range(len(budgets)))
         waits = [sum(own.forward for own in self.work[0][:first]) for first in firsts]
         return max(

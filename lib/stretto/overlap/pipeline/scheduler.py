@@ -10,14 +10,14 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
 
 from stretto.overlap.pipeline.actions import Action, Kind, Workload
 
 INBOX = 4  # the most messages from one side that a stage has been sent and has not yet used
 _ROUNDING = 1 + 1e-9  # bytes are added and taken away as floats
 # The urgencies of actions that nothing is waiting for yet. They fill the gaps.
-_EARLY_LOSS, _EARLY_RECOMPUTE, _WEIGHTS = (0, 2), (0, 1), (0, 0)
+_EARLY_LOSS, _EARLY_RECOMPUTE, _WEIGHTS = -1e12, -2e12, -3e12
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Timeline:
     actions: Sequence[Action]  # by their start
     peaks: Sequence[float]  # bytes, by rank
 
-    @property
+    @cached_property
     def seconds(self) -> float:
         return max(action.end for action in self.actions)
 
@@ -35,12 +35,9 @@ class Timeline:
         return 1 - sum(action.end - action.start for action in self.actions) / len(self.peaks) / self.seconds
 
 
-class _Option(NamedTuple):
-    urgency: tuple[float, ...]
-    kind: Kind
-    unit: int
-    stage: int
-    ready: float
+# An action that could start: its urgency, kind, unit and stage, when its input arrives, its seconds, and the
+# bytes that it adds. A planner makes millions, and plain tuples take half the time of named ones.
+_Option = tuple[float, Kind, int, int, float, float, float]
 
 
 def schedule(workload: Workload, budgets: Sequence[float], patience: float = 0.0) -> Timeline:
@@ -50,6 +47,11 @@ def schedule(workload: Workload, budgets: Sequence[float], patience: float = 0.0
     action that it could fill the gap with.
     """
     return _Simulation(workload, budgets, patience).run()
+
+
+def _urgency(earlier_units: int, earlier_stages: int) -> float:
+    """An action is the more urgent the more work waits for it: in its stage, and on the way round."""
+    return -(earlier_units + 0.75 * earlier_stages)
 
 
 class _Simulation:
@@ -71,7 +73,7 @@ class _Simulation:
         # Of each rank.
         self.free, self.used, self.peaks = [0.0] * len(ranks), [0.0] * len(ranks), [0.0] * len(ranks)
         self.queued: list[deque[tuple[int, int]]] = [deque() for _ in ranks]
-        self.channels: dict[frozenset[int], float] = defaultdict(float)  # when each is free
+        self.channels: dict[int, float] = defaultdict(float)  # when each is free, by its two ranks' bits
         self.alarms = [(0.0, rank) for rank in ranks]
         self.actions: list[Action] = []
 
@@ -94,94 +96,83 @@ class _Simulation:
             yield stage, chains[stage] + (spare * claim / sum(claims.values()) if claim else 0.0)
 
     def _choose(self, rank: int, now: float) -> _Option | None:
-        options = list(self._options(rank))
-        ready = [option for option in options if option.ready <= now]
-        best = max(ready, default=None, key=lambda option: option.urgency)
-        if best and best.urgency > _EARLY_LOSS:
-            return best
-        soonest = min((option.ready for option in options if option.ready > now), default=math.inf)
-        if best and soonest - now > self.patience * self._seconds(best):
-            return best
-        return None
+        room, best, soonest = self.budgets[rank] * _ROUNDING - self.used[rank], None, math.inf
+        for option in self._options(rank):
+            if option is None:
+                continue
+            urgency, _, _, _, ready, _, growth = option
+            if growth > room:
+                continue
+            if ready > now:
+                soonest = min(soonest, ready)
+            elif best is None or urgency > best[0]:
+                best = option
+        if best is None:
+            return None
+        urgency, _, _, _, _, seconds, _ = best
+        return best if urgency > _EARLY_LOSS or soonest - now > self.patience * seconds else None
 
-    def _options(self, rank: int) -> Iterator[_Option]:
+    def _options(self, rank: int) -> list[_Option | None]:
         """What the rank can do now, or when a message arrives that is on its way."""
-        room = self.budgets[rank] * _ROUNDING - self.used[rank]
+        options: list[_Option | None] = []
         for stage in self.stages[rank]:
-            for option in (self._forward(stage), self._backward(stage)):
-                if option and self._growth(option) <= room:
-                    yield option
+            if stage == 0 or self.inputs[stage]:
+                options.append(self._forward(stage))
+            if self.backwards[stage] < self.forwards[stage]:
+                options.append(self._backward(stage))
         if self.losses and rank == self.workload.ranks[-1]:
             place, unit = self.losses[0]
-            urgency = self._urgency(place, self.last) if place == self.backwards[-1] else _EARLY_LOSS
-            yield _Option(urgency, Kind.LOSS, unit, self.last, 0.0)
+            urgency = _urgency(place, self.last) if place == self.backwards[-1] else _EARLY_LOSS
+            options.append((urgency, Kind.LOSS, unit, self.last, 0.0, self.workload.loss[unit], 0.0))
         if self.queued[rank]:
-            yield _Option(_WEIGHTS, Kind.WEIGHTS, *self.queued[rank][0], 0.0)
-
-    def _urgency(self, earlier_units: int, earlier_stages: int) -> tuple[float, float]:
-        """An action is the more urgent the more work waits for it: in its stage, and on the way round."""
-        return 1, -(earlier_units + 0.75 * earlier_stages)
+            unit, stage = self.queued[rank][0]
+            work = self.work[unit][stage]
+            options.append((_WEIGHTS, Kind.WEIGHTS, unit, stage, 0.0, work.weights, -work.factors))
+        return options
 
     def _forward(self, stage: int) -> _Option | None:
         unit = self.forwards[stage]
-        if unit == self.units or (stage > 0 and not self.inputs[stage]):
+        if unit == self.units:
             return None
-        if self.kept[stage] + self.work[unit][stage].kept > self.shares[stage] * _ROUNDING:
+        work = self.work[unit][stage]
+        if self.kept[stage] + work.kept > self.shares[stage] * _ROUNDING:
             return None
         if stage < self.last and len(self.inputs[stage + 1]) >= INBOX:
             return None
         ready = self.inputs[stage][0] if stage else 0.0
-        return _Option(self._urgency(unit, stage), Kind.FORWARD, unit, stage, ready)
+        return _urgency(unit, stage), Kind.FORWARD, unit, stage, ready, work.forward, work.kept
 
     def _backward(self, stage: int) -> _Option | None:
         place = self.backwards[stage]
-        if place == self.units or self.forwards[stage] < self.chain_end[unit := self.backward_order[place]]:
+        if self.forwards[stage] < self.chain_end[unit := self.backward_order[place]]:
             return None
         if stage == self.last:
             ready = None if self.losses and self.losses[0][0] == place else 0.0
         else:
             ready = self.gradients[stage][0] if self.gradients[stage] else None
-        urgency = self._urgency(place, 2 * self.last - stage)
-        if self.work[unit][stage].recompute and not self.has_recomputed[stage]:
-            return _Option(_EARLY_RECOMPUTE if ready is None else urgency, Kind.RECOMPUTE, unit, stage, 0.0)
+        work = self.work[unit][stage]
+        if work.recompute and not self.has_recomputed[stage]:
+            urgency = _EARLY_RECOMPUTE if ready is None else _urgency(place, 2 * self.last - stage)
+            return urgency, Kind.RECOMPUTE, unit, stage, 0.0, work.recompute, work.recomputed
         if ready is None or (stage > 0 and len(self.gradients[stage - 1]) >= INBOX):
             return None
-        return _Option(urgency, Kind.BACKWARD, unit, stage, ready)
-
-    def _seconds(self, option: _Option) -> float:
-        work = self.work[option.unit][option.stage]
-        match option.kind:
-            case Kind.FORWARD:
-                return work.forward
-            case Kind.LOSS:
-                return self.workload.loss[option.unit]
-            case Kind.RECOMPUTE:
-                return work.recompute
-            case Kind.BACKWARD:
-                return work.backward
-            case Kind.WEIGHTS:
-                return work.weights
-
-    def _growth(self, option: _Option) -> float:
-        work = self.work[option.unit][option.stage]
-        match option.kind:
-            case Kind.FORWARD:
-                return work.kept
-            case Kind.LOSS:
-                return 0.0
-            case Kind.RECOMPUTE:
-                return work.recomputed
-            case Kind.BACKWARD:
-                return work.factors - work.kept - work.recomputed
-            case Kind.WEIGHTS:
-                return -work.factors
+        growth = work.factors - work.kept - work.recomputed
+        return (
+            _urgency(place, 2 * self.last - stage),
+            Kind.BACKWARD,
+            unit,
+            stage,
+            ready,
+            work.backward,
+            growth,
+        )
 
     def _start(self, option: _Option, rank: int, now: float) -> None:
-        _, kind, unit, stage, _ = option
-        action, work = Action(kind, unit, stage, now, now + self._seconds(option)), self.work[unit][stage]
+        _, kind, unit, stage, _, seconds, growth = option
+        action, work = Action(kind, unit, stage, now, now + seconds), self.work[unit][stage]
         self.actions.append(action)
         self.free[rank] = action.end
-        self.used[rank] += self._growth(option)
+        self.used[rank] += growth
         self.peaks[rank] = max(self.peaks[rank], self.used[rank])
         heapq.heappush(self.alarms, (action.end, rank))
         match kind:
@@ -217,8 +208,9 @@ class _Simulation:
         arrival, receiver = action.end, ranks[destination]
         if receiver != ranks[action.stage]:
             # The receive is posted when the receiver's present action ends, and a pair takes one at a time.
-            pair = frozenset((ranks[action.stage], receiver))
-            arrival = max(arrival, self.free[receiver], self.channels[pair]) + self.workload.wire[action.unit]
+            pair = 1 << ranks[action.stage] | 1 << receiver
+            wire = self.workload.wire_between(action.unit, ranks[action.stage], receiver)
+            arrival = max(arrival, self.free[receiver], self.channels[pair]) + wire
             self.channels[pair] = arrival
         inboxes[destination].append(arrival)
         heapq.heappush(self.alarms, (arrival, receiver))

@@ -4,6 +4,7 @@ A model is a list of parts: the embedding, each step of each block, and the head
 ranks and back again. With two a rank that is a V, which puts a tied embedding and head on one rank.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 _LONGEST_RUN = 16  # of cuts that are moved together
+_FEW_MOVES = 1000  # with more, trying all of them after each takes too long
 _UNEVENNESS = 0.02  # what unequal stages on one rank count for, beside unequal ranks
 
 
@@ -37,7 +39,8 @@ def cut_stages(
         stages, parts = np.diff(cost_before[cuts]), np.diff(cuts)
         overflow = np.maximum(np.diff(size_before[cuts]) @ on_rank / room - 1, 0).sum(1)
         unused = (parts @ on_rank == 0).sum(1)
-        slowest = np.linalg.norm(stages @ on_rank, 16, axis=1)  # near the maximum, but every rank counts
+        # The 16-norm is near the maximum, but every rank counts. Squaring is far quicker than a power.
+        slowest = np.square(np.square(np.square(np.square(stages @ on_rank)))).sum(1) ** (1 / 16)
         return 1e3 * (overflow + unused) + slowest + _UNEVENNESS * np.square(stages).mean(1) * per_rank**2
 
     count, moves = len(costs), _moves(len(route))
@@ -45,14 +48,20 @@ def cut_stages(
     cuts[0], cuts[-1] = 0, count
     if not (np.diff(cuts) @ on_rank).all():  # the search cannot fetch a part for a rank from far away
         cuts = _with_a_part_for_each(cuts, ranks)
+    # Only the moves that helped are tried again, until none of them does. Then all get another turn.
+    promising = moves
     while True:
-        tried = cuts + moves
-        parts = np.diff(tried)
-        tried = tried[(parts >= 0).all(1) & (parts[:, 0] > 0) & (parts[:, -1] > 0)]
-        scores = badness(tried)
-        if scores.min() > scores[0] - 1e-9:
+        parts = np.diff(cuts + promising)
+        valid = promising[(parts >= 0).all(1) & (parts[:, 0] > 0) & (parts[:, -1] > 0)]
+        scores = badness(cuts + valid)
+        helps = scores < scores[0] - 1e-9
+        if helps.any():
+            cuts = cuts + valid[scores.argmin()]
+            promising = moves if len(moves) < _FEW_MOVES else np.vstack([valid[:1], valid[helps]])
+        elif promising is moves:
             break
-        cuts = tried[scores.argmin()]
+        else:
+            promising = moves
     spans = (range(start, stop) for start, stop in itertools.pairwise(cuts.tolist()))
     return [Stage(rank, parts) for rank, parts in zip(route, spans, strict=True) if parts]
 
@@ -67,6 +76,7 @@ def _with_a_part_for_each(cuts: np.ndarray, ranks: int) -> np.ndarray:
     return np.maximum.accumulate(cuts)
 
 
+@functools.lru_cache(8)
 def _moves(stages: int) -> np.ndarray:
     """Changes to the cuts, of which the first is none. A block has two steps, so cuts also move by two."""
     moves = [np.zeros(stages + 1, dtype=int)]

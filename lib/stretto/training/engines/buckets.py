@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from stretto.comm.buckets import bucket_size
 from stretto.nn import Shard
 from stretto.runtime.sizes import round_up
 from stretto.training.engines.state import ParameterGroup, Partition
 
 ALIGNMENT = 128  # values; matmul kernels are slow on weights that do not start on a round address
-# The last bucket of backward and the first of forward have nothing to hide behind, so there should be many.
-# But each costs a collective's latency.
-BUCKETS, SMALLEST, LARGEST = 32, 1 << 18, 1 << 25
 
 
 class BucketLayout(NamedTuple):
@@ -39,8 +37,7 @@ def lay_out(
 
     Cuts follow from whole shapes, so that every tensor-parallel rank starts its collectives in one order.
     """
-    total = sum(_weight(shard, tp) for group in groups for shard in group.shards)
-    limit = min(max(total / BUCKETS, SMALLEST), LARGEST)
+    limit = bucket_size(sum(_weight(shard, tp) for group in groups for shard in group.shards))
     layouts = []
     for group in groups:
         for members in _runs(group.shards, tp, limit, alone):

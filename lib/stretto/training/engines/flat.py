@@ -17,6 +17,7 @@ from stretto.models.inputs import Inputs
 from stretto.models.language_model import LanguageModel
 from stretto.nn import Fill, Shard
 from stretto.nn.builtin import is_builtin
+from stretto.overlap.balance import CHAIN
 from stretto.overlap.gradients import WeightGradients
 from stretto.runtime.seeds import seed_dropout
 from stretto.training.engines.base import Engine, adopt
@@ -24,10 +25,6 @@ from stretto.training.engines.buckets import Bucket, BucketLayout, lay_out
 from stretto.training.engines.reducer import Gatherer, Reducer, RowReducer
 from stretto.training.engines.state import Partition, segments_within
 from stretto.training.graphs import Graphs
-
-# Weight gradients are carried from one micro-batch to the next within a chain, which is one CUDA graph.
-# This many bring a step within 2% of an endless chain's, and longer ones only take longer to capture.
-CHAIN = 8
 
 
 class FlatEngine(Engine):
