@@ -1,9 +1,12 @@
 """Sublayers written outside the package get both splits, with no scheduling code."""
 
+import sys
+
 import pytest
 import torch
 
 from stretto import StrettoError, nn
+from stretto.nn.inspection import Traits
 from tests.nn import dense
 from tests.nn.cases import CONFIGS, assert_gradients, gradients, loaded, randn
 from tests.ranks import DEVICE, assert_near
@@ -140,3 +143,12 @@ def test_extending_by_other_than_one_value_a_token_is_refused():
     block = nn.DecoderBlock(Summarising(None), feed_forward(None, True), nn.RMSNorm(10), nn.RMSNorm(10))
     with pytest.raises(StrettoError, match=r"one value for each of the slice's \d tokens, not 1"):
         nn.ParallelContextDecoder([block], slices=2)(torch.randn(1, 8, 10))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_annotations_may_use_names_that_only_a_type_checker_imports():
+    class Scaled(torch.nn.Module):
+        def forward(self, x: States, context: Context) -> States:  # noqa: F821
+            return x * context.positions[:, None]
+
+    assert Traits.of(Scaled()).takes_context

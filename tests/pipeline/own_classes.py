@@ -33,6 +33,8 @@ class Changed(GPT):
 class Wrapped(torch.nn.Module):
     """A feed-forward network on `before(self, x)`."""
 
+    inner: torch.nn.Module  # an annotation gives the class a hidden function, which is no shared state
+
     def __init__(self, inner, before, **attributes):
         super().__init__()
         self.inner, self.before = inner, before

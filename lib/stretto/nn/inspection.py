@@ -1,6 +1,5 @@
 """What a block needs to know of the sublayers that it is given, and the form that they must have."""
 
-import inspect
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from stretto.errors import StrettoError
 from stretto.nn.linear import ParallelLinear, parallel_linears
 from stretto.nn.sharding import ShardedModule
 from stretto.overlap import Context
+from stretto.runtime.signatures import signature_of
 
 
 class Traits(NamedTuple):
@@ -20,7 +20,7 @@ class Traits(NamedTuple):
     def of(cls, sublayer: nn.Module) -> "Traits":
         required = [
             p
-            for p in inspect.signature(sublayer.forward).parameters.values()
+            for p in signature_of(sublayer.forward).parameters.values()
             if p.name == "context" or (p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD)
         ]
         return cls(len(required) > 1, bool(parallel_linears([sublayer])))

@@ -1,6 +1,5 @@
 """From the `model` and `lora` keys to a module, for training and for using the result."""
 
-import inspect
 import re
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from stretto.nn.lora import Lora, adapted_layers, is_lora
 from stretto.planning import adaptation, vocabulary
 from stretto.planning.own_class import build_own, import_class
 from stretto.planning.vocabulary import NewRows, Vocabulary
+from stretto.runtime.signatures import signature_of
 
 FREE_OF_WEIGHTS = {"dropout", "attention_dropout", "embedding_dropout"}
 # The keywords by which a job configures the built-in model. A user's class accepts those that it can use.
@@ -191,7 +191,7 @@ class Blueprint:
     def build_on_meta(self, tp: int, **options: Any) -> nn.Module:
         """The first of `tp` ranks' share of the model, without memory and without a world."""
         # A group without a back end has a rank and a size, and cannot talk.
-        group = ProcessGroup(0, tp) if tp > 1 else None  # type: ignore[call-arg]
+        group = ProcessGroup(0, tp) if tp > 1 else None
         with torch.device("meta"):
             return self.build(group, **options)
 
@@ -204,7 +204,7 @@ class Blueprint:
         """Those of `OPTIONS` that the model's class can be given, and that `args` do not give already."""
         if not self.target:
             return OPTIONS
-        parameters = inspect.signature(import_class(self.target)).parameters
+        parameters = signature_of(import_class(self.target)).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         return frozenset(name for name in OPTIONS if takes_any or name in parameters) - set(self.args)
 

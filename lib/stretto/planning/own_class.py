@@ -1,6 +1,5 @@
 """Imports and builds the class that `model._target_` names."""
 
-import inspect
 import pkgutil
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.distributed import ProcessGroup
 from stretto.errors import StrettoError
 from stretto.models.config import GPTConfig
 from stretto.models.language_model import LanguageModel
+from stretto.runtime.signatures import signature_of
 
 
 def import_class(target: str) -> type[nn.Module]:
@@ -29,11 +29,11 @@ def build_own(
     target: str, shape: GPTConfig, group: ProcessGroup | None, options: dict[str, Any], args: dict[str, Any]
 ) -> nn.Module:
     kind = import_class(target)
-    signature = inspect.signature(kind)
+    signature = signature_of(kind)
     # A class gets the options that it names. Any other is passed only if it differs from the layers'
     # default, so a class needs to name just those that its jobs use.
     named = signature.parameters.keys() - args.keys()
-    defaults = {name: each.default for name, each in inspect.signature(LanguageModel).parameters.items()}
+    defaults = {name: each.default for name, each in signature_of(LanguageModel).parameters.items()}
     defaults["slices"] = 1 if group is None else 2
     asked = {name: value for name, value in options.items() if name in named or value != defaults[name]}
     try:

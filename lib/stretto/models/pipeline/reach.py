@@ -61,7 +61,7 @@ class Reach:
     def _children(self, value: Any) -> Iterable[tuple[str | None, Any]]:
         """With a name, if they have one of their own."""
         match value:
-            case dict():
+            case Mapping() if isinstance(value, dict) or _package(type(value)) == "builtins":  # a frozendict
                 return [(key if isinstance(key, str) else None, child) for key, child in value.items()]
             case list() | set() | deque() | tuple():
                 return [(None, child) for child in value]
@@ -102,8 +102,12 @@ def _package(definition: Any) -> str:
 
 
 def _class_attributes(kind: type) -> list[tuple[str, Any]]:
-    """Its methods and its data, without such tables as `__annotations__`."""
-    return [(name, value) for name, value in vars(kind).items() if callable(value) or name[:2] != "__"]
+    """Its methods and its data, without what Python keeps there, such as its annotations."""
+    return [
+        (name, value)
+        for name, value in vars(kind).items()
+        if name[:2] != "__" or (callable(value) and not name.startswith("__annotate"))
+    ]
 
 
 def _globals_of(function: FunctionType) -> dict[str, Any]:
