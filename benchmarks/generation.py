@@ -18,7 +18,7 @@ from benchmarks.one_device.cases import Case
 from benchmarks.one_device.hf import build
 from stretto.hf import GPT
 
-Tokens = list[list[int]]
+type Tokens = list[list[int]]
 
 
 def ours(model: GPT, prompts: Tokens, count: int) -> Tokens:

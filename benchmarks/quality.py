@@ -18,7 +18,7 @@ SMALL = (
     "optim.warmup=30 data.seq_len=128 train.global_batch=16 train.micro_batch=16 device=cpu"
 )
 COLOURS = ("#0072B2", "#D55E00")
-Runs = dict[str, list[list[dict[str, float]]]]  # by setting, then by seed: a run's metrics
+type Runs = dict[str, list[list[dict[str, float]]]]  # by setting, then by seed: a run's metrics
 
 
 def sources() -> list[str]:

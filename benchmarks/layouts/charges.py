@@ -17,8 +17,8 @@ from stretto.nn.costs import ATTENTION_BACKWARD
 from stretto.ops.attention import attention_op, backward_op
 from stretto.ops.cpu import attention as cpu_attention
 
-Arguments = dict[str, Any]  # by the names in the op's schema; those left at their defaults are missing
-Hold = Callable[[float, Callable[[], Any]], Any]  # runs a kernel that costs so many FLOPs
+type Arguments = dict[str, Any]  # by the names in the op's schema; those left at their defaults are missing
+type Hold = Callable[[float, Callable[[], Any]], Any]  # runs a kernel that costs so many FLOPs
 
 
 def causal_pairs(queries: int, keys: int, window: int = 0) -> int:

@@ -1,5 +1,6 @@
 """The same English text for every contender, as bytes, so that no tokenizer has to be downloaded."""
 
+import itertools
 import json
 import random
 from dataclasses import replace
@@ -45,7 +46,7 @@ def _chats(case: Case) -> list[tuple[str, str]]:
     # The largest step is the second, at which torch.compile turns to dynamic shapes. Kernels compiled for a
     # smaller one may index with 32 bits, and would be compiled again among the timed steps.
     count = chats_per_step(case)
-    steps = [sizes[start : start + count] for start in range(0, len(sizes), count)]
+    steps = list(itertools.batched(sizes, count))
     steps.insert(1, steps.pop(steps.index(max(steps, key=sum))))
     sizes = [size for step in steps for size in step]
     scale, chats = _tokens(case) / sum(sizes), []

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from stretto.nn import GPTConfig
 
-Weights = dict[str, Tensor]
+type Weights = dict[str, Tensor]
 
 
 def arrange(weights: Weights, config: GPTConfig, tp: int) -> Weights:

@@ -12,7 +12,7 @@ from benchmarks.overlap.layout import Weights, arrange, interleave
 from benchmarks.overlap.workload import Problem
 from stretto.nn import GPTConfig
 
-Rotation = tuple[Tensor, Tensor] | None  # cosines and sines, [length, 1, head size]
+type Rotation = tuple[Tensor, Tensor] | None  # cosines and sines, [length, 1, head size]
 COLUMN_PARALLEL = ("attention.qkv", "feed_forward.up", "columns")
 ROW_PARALLEL = ("attention.out", "feed_forward.down", "rows")
 

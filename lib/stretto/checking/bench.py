@@ -14,7 +14,7 @@ from stretto.comm.mesh import Mesh, on_first_rank
 from stretto.planning.kernels import kernels_of
 from stretto.planning.pipeline import PipelinePlan
 
-Finding = Difference | str  # a text is a line for the report
+type Finding = Difference | str  # a text is a line for the report
 
 
 @dataclass

@@ -19,7 +19,7 @@ class Switch(NamedTuple):
     off_because: str | None = None
 
 
-SwitchOf = Callable[[Plan], FastPath | Switch]  # finds a check's path in a plan
+type SwitchOf = Callable[[Plan], FastPath | Switch]  # finds a check's path in a plan
 
 
 @dataclass(frozen=True)

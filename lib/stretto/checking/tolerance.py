@@ -18,7 +18,7 @@ WHOLE, WORST_ROW = 2.5, 8.0
 FLOORS = {torch.bfloat16: 2**-8, torch.float32: 1e-4}
 CEILING = 0.5  # a broken reference must not excuse everything; zeros have an error of 1
 
-Results = dict[str, Tensor]
+type Results = dict[str, Tensor]
 
 
 class Difference(NamedTuple):

@@ -14,8 +14,8 @@ from torch.distributed import ProcessGroup
 from stretto.comm import gloo
 from stretto.comm.links import all_gather, reduce_scatter
 
-Wait = Callable[[], object]
-Start = Callable[[], Wait]
+type Wait = Callable[[], object]
+type Start = Callable[[], Wait]
 
 
 def announce_all_reduce(flat: Tensor, group: ProcessGroup) -> Start:
@@ -26,7 +26,7 @@ def announce_reduce_scatter(flat: Tensor, group: ProcessGroup) -> Start:
     """It leaves the sum in this rank's part alone."""
     own, others = _parts(flat, group)
     if not gloo.is_gloo(flat, group):
-        return lambda: reduce_scatter(own, flat, group=group, async_op=True).wait
+        return lambda: reduce_scatter(own, flat, group=group, async_op=True).wait  # type: ignore[union-attr]
     terms = [torch.empty_like(part) for part in others]
     messages = gloo.Messages(group, terms)
 
@@ -42,7 +42,7 @@ def announce_all_gather(flat: Tensor, group: ProcessGroup) -> Start:
     """From now on the other ranks' parts must not be read."""
     own, others = _parts(flat, group)
     if not gloo.is_gloo(flat, group):
-        return lambda: all_gather(flat, own, group=group, async_op=True).wait
+        return lambda: all_gather(flat, own, group=group, async_op=True).wait  # type: ignore[union-attr]
     messages = gloo.Messages(group, others)
     return lambda: _sending(messages, [own] * len(others), messages.wait)
 

@@ -9,14 +9,12 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-
-T = TypeVar("T")
 
 # A thread for each exchange in flight. All ranks start exchanges in one order, so even a full pool moves on.
 _workers = ThreadPoolExecutor(16, "stretto-exchange")
@@ -65,7 +63,9 @@ class Messages:
             handle.wait()
 
 
-def in_background(group: ProcessGroup, send: Callable[[], None], finish: Callable[[], T]) -> Callable[[], T]:
+def in_background[T](
+    group: ProcessGroup, send: Callable[[], None], finish: Callable[[], T]
+) -> Callable[[], T]:
     """Run `send` and then `finish` on a thread. Returns a function that waits for the result.
 
     As on a GPU's stream, one `send` ends before the group's next begins. Otherwise an exchange's all-gather

@@ -1,7 +1,7 @@
 """The ranks that share a layer."""
 
 import math
-from typing import Any, TypeAlias, TypeVar, Union
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from stretto.errors import StrettoError
 from stretto.ops.moves import Move, move
 
-T = TypeVar("T")
-GroupLike: TypeAlias = Union["Group", dist.ProcessGroup, DeviceMesh, None]
+type GroupLike = Group | dist.ProcessGroup | DeviceMesh | None
 
 
 class Group:
@@ -42,7 +41,7 @@ class Group:
     def move(self, x: Tensor, how: Move) -> Tensor:
         return x if self.size == 1 else move(x, how, self.process_group)
 
-    def agree(self, value: T) -> T:
+    def agree[T](self, value: T) -> T:
         """The first rank's `value`, on every rank."""
         values = [value]
         if self.size > 1:

@@ -23,8 +23,8 @@ from stretto.ops.moves import JOIN, SHARE, SPLIT, SUM
 from stretto.runtime.private import is_tracing, labelled
 
 WIRES = ("exact", "int8")
-Middle = Callable[[Tensor], tuple[Tensor, Any]]
-Wait = Callable[[], tuple[Tensor, Any]]
+type Middle = Callable[[Tensor], tuple[Tensor, Any]]
+type Wait = Callable[[], tuple[Tensor, Any]]
 
 # torch 2.13 renamed these two.
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)

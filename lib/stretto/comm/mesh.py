@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import timedelta
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -12,8 +12,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stretto.errors import StrettoError
 from stretto.runtime.launch import choose_device
-
-T = TypeVar("T")
 
 # The pipeline, data and tensor axes, by the names that torch's libraries and Stretto's layers look for. The
 # last axis runs over neighbouring ranks, which have the fastest links. A pipeline sends the least.
@@ -85,6 +83,7 @@ class Mesh:
     ) -> ProcessGroup:
         """Make a group of each list of ranks, and return the one that this rank is in."""
         group, _ = dist.new_subgroups_by_enumeration(rank_lists, timeout=timeout, backend=backend)
+        assert isinstance(group, ProcessGroup)
         self._groups.append(group)
         return group
 
@@ -102,7 +101,7 @@ def count_replicas(ranks: int, tp: int, pp: int) -> int:
     return ranks // (tp * pp)
 
 
-def gather(value: T, group: ProcessGroup | None) -> list[T]:
+def gather[T](value: T, group: ProcessGroup | None) -> list[T]:
     """Every rank's Python value, on every rank."""
     values = [value] * (1 if group is None else group.size())
     if group is not None:
@@ -110,7 +109,7 @@ def gather(value: T, group: ProcessGroup | None) -> list[T]:
     return values
 
 
-def on_first_rank(mesh: Mesh, work: Callable[[], T]) -> T:
+def on_first_rank[T](mesh: Mesh, work: Callable[[], T]) -> T:
     """Do `work` on rank 0 alone, and give every rank its result or its refusal."""
     outcome: T | StrettoError | None = None
     if mesh.rank == 0:

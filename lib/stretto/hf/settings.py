@@ -7,7 +7,7 @@ from typing import Any, Protocol, get_type_hints
 from stretto.errors import StrettoError
 from stretto.models.config import GPTConfig, RopeScaling
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 _FIELD_TYPES = get_type_hints(GPTConfig)
 # transformers has several spellings of each function; the first is the one that is written.

@@ -17,7 +17,7 @@ from stretto.nn import token_rows
 from stretto.nn.linear import Factors
 from stretto.nn.lora import Lora, adapted_layers, named
 
-Read = Callable[[str], Tensor]
+type Read = Callable[[str], Tensor]
 
 _HEAD = "lm_head"  # the module's name in every family, which adapters use. GPT-NeoX's files have another.
 

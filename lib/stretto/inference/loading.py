@@ -1,7 +1,7 @@
 """Builds and fills one rank's share of a finished model."""
 
 from collections.abc import Callable, Container
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -17,8 +17,6 @@ from stretto.planning.inference import ForwardPlan, ForwardPlanner
 from stretto.planning.plan import choose_slices, require_compiler
 from stretto.planning.precision import precision_on, weight_dtype
 from stretto.training.checkpoint import Saved
-
-T = TypeVar("T")
 
 
 class ModelLoader:
@@ -40,7 +38,7 @@ class ModelLoader:
         self.dtype = weight_dtype(precision)
         self.options = {"compiled": compiled, "wire": parallel.wire, "fp8": precision == "fp8"}
 
-    def plan(self, make: Callable[[ForwardPlanner], T]) -> T:
+    def plan[T](self, make: Callable[[ForwardPlanner], T]) -> T:
         """The first rank plans for all, because different CPUs could break a tie differently."""
         facts = ModelFacts.of(self.trained.blueprint, self.mesh.tp)
         planner = ForwardPlanner(facts, self.hardware, self.dtype, self.parallel)

@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import MISSING, asdict, dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from stretto.errors import StrettoError, require_choice
 from stretto.runtime.options import check_numbers, option
@@ -21,10 +21,8 @@ _WIDEST, _LONGEST = 2**20, 2**30  # far beyond any model
 # transformers' Trainer writes these on any model's config. Stretto reads none of them.
 _TRAINER_NOTES = ("use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
 
-Kind = TypeVar("Kind", bound=type)
 
-
-def _accepts_trainer_notes(kind: Kind) -> Kind:
+def _accepts_trainer_notes[Kind: type](kind: Kind) -> Kind:
     """Let a frozen dataclass take those attributes. Its own body may not define `__setattr__`."""
     frozen: Any = kind.__setattr__
 

@@ -22,7 +22,7 @@ LONG = 512  # tokens in each slice from which a compiled model reads prompts wit
 # Not cuDNN, which builds a plan for each new length, and every token makes the keys longer.
 _ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-Choose = Callable[[Tensor], Tensor]  # from logits `[prompts, vocab]` to tokens `[prompts]`
+type Choose = Callable[[Tensor], Tensor]  # from logits `[prompts, vocab]` to tokens `[prompts]`
 
 _NOT_CACHED = (
     "Generation caches one call of context.attend for each step of a block, and no other mixing of tokens: "

@@ -1,18 +1,14 @@
 """Which modules are Stretto's own, so that a pass knows all that they do."""
 
-from typing import TypeVar
-
 from torch import nn
 
 from stretto.overlap.steps import Step
 from stretto.runtime.private import count_hooks
 
-Kind = TypeVar("Kind", bound=type[nn.Module])
-
 _KINDS: set[type[nn.Module]] = {nn.ModuleList, nn.Dropout, nn.LayerNorm, nn.RMSNorm}
 
 
-def builtin(kind: Kind) -> Kind:
+def builtin[Kind: type[nn.Module]](kind: Kind) -> Kind:
     """Mark a class, and none of its subclasses, as Stretto's own."""
     _KINDS.add(kind)
     return kind

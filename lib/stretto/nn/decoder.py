@@ -26,7 +26,7 @@ from stretto.overlap.split import split
 from stretto.overlap.steps import RECOMPUTE, Runner
 from stretto.runtime.private import compiler_settings, never_compiled
 
-Head = Callable[[int, Tensor], Tensor]
+type Head = Callable[[int, Tensor], Tensor]
 
 
 @builtin

@@ -26,7 +26,7 @@ CHECK_EVERY = 4  # passes between two comparisons of the ranks, each of which ma
 SAMPLE = 256  # values of each replicated parameter that are compared
 # A weight that starts at zero hides what lies behind it, so a sublayer is audited again after some updates.
 AUDITED_PASSES = (1, 4, 16, 64)
-Audits = dict[Hashable, bool]  # whether each step is audited in one pass over a micro-batch
+type Audits = dict[Hashable, bool]  # whether each step is audited in one pass over a micro-batch
 
 _DRIFTED = (
     "The ranks of a tensor-parallel group do not agree on the weights that all of them hold. "

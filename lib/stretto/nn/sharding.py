@@ -72,7 +72,7 @@ class Shard(Placement):
     parameter: nn.Parameter
 
 
-Fill = Callable[[Shard, Tensor], None]
+type Fill = Callable[[Shard, Tensor], None]
 
 
 class ShardedModule(nn.Module):

@@ -4,7 +4,7 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from stretto.runtime.toolchain import missing_tool
 
 _LIBRARY = torch.library.Library("stretto", "FRAGMENT")
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Fusion:
@@ -35,7 +33,7 @@ class Fusion:
             self.on = before
 
 
-def on_cpu(kernel: Callable[..., Any]) -> Callable[[Function], Function]:
+def on_cpu[Function: Callable[..., Any]](kernel: Callable[..., Any]) -> Callable[[Function], Function]:
     """Decorate a function, so that `kernel` takes the calls whose first argument is on a CPU.
 
     This is `register_kernel` for functions that are not ops, because the compiler should see into them

@@ -26,13 +26,13 @@ from stretto.overlap.steps import Step
 from stretto.runtime.private import labelled
 from stretto.runtime.sizes import round_up
 
-Handles = tuple[Tensor, ...]
+type Handles = tuple[Tensor, ...]
 # The kinds of tensor that a schedule can start from and end with. Stages of a pipeline pass on shards.
-Start = Literal["ordinary", "partial", "sharded"]
-End = Literal["ordinary", "replicated", "sharded"]
+type Start = Literal["ordinary", "partial", "sharded"]
+type End = Literal["ordinary", "replicated", "sharded"]
 # It takes x, or on one rank the previous y and the h to add it to.
 # It returns y, that sum, and what later slices need.
-RunStep = Callable[[Step, Tensor, Tensor | None, Slice, Past], tuple[Tensor, Tensor, Past]]
+type RunStep = Callable[[Step, Tensor, Tensor | None, Slice, Past], tuple[Tensor, Tensor, Past]]
 
 
 def _joined(by_slice: Sequence[Handles]) -> Handles:

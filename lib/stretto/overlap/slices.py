@@ -16,8 +16,8 @@ from stretto.ops.attention import attention
 from stretto.ops.continued_attention import continued_attention
 from stretto.runtime.private import is_tracing
 
-Offsets = Tensor | Sequence[int] | None
-Past = tuple[Tensor, ...]
+type Offsets = Tensor | Sequence[int] | None
+type Past = tuple[Tensor, ...]
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:

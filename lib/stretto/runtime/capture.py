@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stretto.runtime.private import is_tracing
 
-Replay = Callable[[], Tensor]
+type Replay = Callable[[], Tensor]
 
 
 class Recorder:

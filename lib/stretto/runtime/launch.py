@@ -11,7 +11,6 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,8 +18,6 @@ import torch.distributed as dist
 from stretto.errors import StrettoError
 from stretto.runtime.cuda import count_gpus, start_gpu
 from stretto.runtime.faults import abort
-
-T = TypeVar("T")
 
 # Nodes start at different times, so meeting may take longer than a collective is allowed to.
 MEETING_TIME = timedelta(minutes=30)
@@ -62,7 +59,7 @@ def joined(device_name: str, seconds: float) -> Iterator[None]:
     dist.destroy_process_group()
 
 
-def in_turn(jobs: Iterable[T]) -> Iterator[T]:
+def in_turn[T](jobs: Iterable[T]) -> Iterator[T]:
     """Yield the jobs of a sweep, each into a process that is rid of the one before."""
     for index, job in enumerate(jobs):
         if index > 0:
@@ -120,6 +117,7 @@ def _heartbeat(timeout: timedelta) -> Iterator[None]:
     so a thread uses them once a second until every rank has finished.
     """
     group, finished = dist.new_group(backend="gloo", timeout=timeout), threading.Event()
+    assert isinstance(group, dist.ProcessGroup)
 
     def beat() -> None:
         working = torch.ones(1)

@@ -19,7 +19,7 @@ from stretto.runtime.progress import announce
 WARM_UP = 2  # plain runs of a shape before it is captured: compilers and NCCL cannot start up in a capture
 MOST = 48  # graphs for training, and as many for evaluation; further shapes run plainly
 
-Work = Callable[[list[Inputs]], Tensor]
+type Work = Callable[[list[Inputs]], Tensor]
 
 
 class Graphs:

@@ -13,7 +13,7 @@ from stretto.errors import StrettoError
 from stretto.runtime.progress import Progress
 from stretto.training.run_folder import CURVES, METRICS
 
-StepMetrics = dict[str, float]
+type StepMetrics = dict[str, float]
 
 
 class MetricsWriter(Protocol):

@@ -37,7 +37,7 @@ from stretto.training.metrics import recording
 from stretto.training.profiling import draw_schedule, traced
 from stretto.training.samples import complete
 
-Proof = Callable[[TrainConfig, ModelFacts, Hardware, Mesh], None]
+type Proof = Callable[[TrainConfig, ModelFacts, Hardware, Mesh], None]
 
 
 def train(config: TrainConfig, prove: Proof | None = None) -> bool:

@@ -34,7 +34,7 @@ def mean_loss(
     """
     total = torch.zeros((), dtype=torch.float64, device=mesh.device)
     batches = validation_batches(rows, micro_batch, mesh.replica, mesh.replicas)
-    while group := list(itertools.islice(batches, at_once)):
+    for group in itertools.batched(batches, at_once):
         if stop and host_sum(mesh, stop.is_set())[0]:
             raise Interrupted
         total += summed_loss(group)

@@ -14,8 +14,8 @@ from pyarrow import types
 
 from stretto.data.records.values import Struct, normal
 
-Location = tuple[str, ...]  # a column's name, and the keys that lead on into it
-Restore = Callable[[Any], Any]
+type Location = tuple[str, ...]  # a column's name, and the keys that lead on into it
+type Restore = Callable[[Any], Any]
 
 # datasets puts a string into a JSON column unquoted if it happens to be valid JSON, as the answer "42" is.
 TEXT_FIELDS = ("content", "value", "prompt", "completion")

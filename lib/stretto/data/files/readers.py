@@ -28,7 +28,7 @@ DELIMITERS = ",;\t|"
 SEPARATOR_LINE = re.compile(r"sep=(.)")  # Excel's first line, which names the delimiter
 BEFORE_RECORD = re.compile(r"\s*[\[,]\s*")
 
-Table = Iterator[tuple[str, Any]]  # (place, named values)
+type Table = Iterator[tuple[str, Any]]  # (place, named values)
 
 
 def _zstd(file: IO[bytes]) -> IO[bytes]:

@@ -19,7 +19,7 @@ from stretto.data.records.values import normal
 from stretto.data.store import cache
 from stretto.errors import StrettoError
 
-Advance = Callable[[int], object]  # a progress bar's `update`
+type Advance = Callable[[int], object]  # a progress bar's `update`
 
 # The `datasets` library writes these beside the data.
 DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")

@@ -70,7 +70,7 @@ class Tokens:
     kind: str = "input_ids"
 
 
-Record = Text | Completion | Chat | Tokens
+type Record = Text | Completion | Chat | Tokens
 
 
 class Fields:

@@ -21,7 +21,7 @@ from stretto.data.records.values import (
 )
 from stretto.errors import StrettoError
 
-Message = dict[str, Any]
+type Message = dict[str, Any]
 
 MAX_MESSAGES = 1000  # a template may be rendered up to each answer, which takes time by the square
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")

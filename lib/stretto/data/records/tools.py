@@ -6,8 +6,8 @@ from typing import Any
 from stretto.data.records.values import Struct, as_list, as_text, is_empty, unquote
 from stretto.errors import StrettoError
 
-Tool = dict[str, Any]
-Call = dict[str, Any]
+type Tool = dict[str, Any]
+type Call = dict[str, Any]
 
 
 def read_tools(value: Any, place: str, bare: bool = False) -> list[Tool]:

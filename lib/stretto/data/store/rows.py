@@ -19,7 +19,7 @@ from stretto.data.tokens.documents import DOCUMENT, MASKED, TOKEN, describe_reco
 if TYPE_CHECKING:
     from torch import Tensor
 
-Order = Callable[[int, int], np.ndarray]  # the indices of the rows from one position up to another
+type Order = Callable[[int, int], np.ndarray]  # the indices of the rows from one position up to another
 
 
 @dataclass

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-Spans = list[tuple[int, int]]  # ranges of characters, in order
-Targets = tuple[np.ndarray, np.ndarray]  # ids, and for each whether it is a target
+type Spans = list[tuple[int, int]]  # ranges of characters, in order
+type Targets = tuple[np.ndarray, np.ndarray]  # ids, and for each whether it is a target
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 UNSPELLED = b"\xff"  # never occurs in UTF-8

@@ -17,7 +17,7 @@ from stretto.data.chat.turns import ChatTemplate
 from stretto.data.tokens.spans import Spans, Speller, Targets, byte_letters, overlapping
 from stretto.errors import StrettoError
 
-Ids = Sequence[int] | np.ndarray
+type Ids = Sequence[int] | np.ndarray
 
 _CLOSING = "closing_token_id"  # Stretto's own key in tokenizer_config.json
 SPELL_FROM = 8  # texts in a batch; a single prompt is not worth a Speller's table

@@ -7,7 +7,7 @@ import json
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from stretto.comm.mesh import Mesh, gather
 from stretto.errors import StrettoError
@@ -20,8 +20,6 @@ from stretto.training.checkpoint.notes import Notes
 from stretto.training.checkpoint.saved import FORMAT, Saved, chosen, newest
 from stretto.training.checkpoint.snapshot import Snapshot
 from stretto.training.engines import Engine
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -183,7 +181,7 @@ class Checkpoints:
         shares = self._on(ranks, lambda: {name: folders.checksum(draft / name) for name in share})
         return Written(index, dict(sorted(item for share in shares for item in share.items())))
 
-    def _on(self, ranks: int, action: Callable[[], T]) -> list[T]:
+    def _on[T](self, ranks: int, action: Callable[[], T]) -> list[T]:
         """Run `action` on the first `ranks` ranks. All ranks get the results, or raise the same OSError."""
         result: Any = None
         try:

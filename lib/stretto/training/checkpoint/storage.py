@@ -20,7 +20,7 @@ from torch.futures import Future
 from stretto.training.checkpoint.boxes import Box
 
 # For each key: "shape", "dtype", and "chunks" of "offsets", "sizes", "file", "start" and "bytes".
-Index = dict[str, dict[str, Any]]
+type Index = dict[str, dict[str, Any]]
 
 ADAM = "adam_"  # in the names of the files that hold optimizer state
 

@@ -411,5 +411,7 @@ def _shared_group(ranks: list[int], mesh: Mesh, backend: str | None = None) -> P
     groups = _GROUPS.setdefault(dist.group.WORLD, {})
     if (layout, backend) not in groups:
         rows = [list(row) for row in layout]
-        groups[layout, backend] = dist.new_subgroups_by_enumeration(rows, backend=backend)[0]
+        group, _ = dist.new_subgroups_by_enumeration(rows, backend=backend)
+        assert isinstance(group, ProcessGroup)
+        groups[layout, backend] = group
     return groups[layout, backend]
