@@ -30,8 +30,8 @@ def units_in(batches: Sequence[Inputs], seeds: Sequence[int], tp: int) -> list[U
     units = []
     for inputs, seed in zip(batches, seeds, strict=True):
         # A row's slices differ in length and in their past, and would each be compiled on their own.
-        varies = sum(slice.reads_past for slice in inputs.slices) > 1
-        slices = [replace(slice, varies=varies) for slice in inputs.slices]
+        varies = sum(each.reads_past for each in inputs.slices) > 1
+        slices = [replace(each, varies=varies) for each in inputs.slices]
         spans = [slice(span.start, span.stop) for span in units_of(len(slices), tp)]
         ids = inputs.ids.flatten().split([sum(map(len, slices[span])) for span in spans])
         audits: Audits = {}
