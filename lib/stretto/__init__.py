@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stretto.errors import StrettoError
+from stretto.runtime.hub import cap_hub_timeouts
 
 if TYPE_CHECKING:
     from stretto import nn
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from stretto.models.config import GPTConfig
 
 __all__ = ["GPT", "GPTConfig", "StrettoError", "nn"]
+
+cap_hub_timeouts()  # before transformers or datasets reads them
 
 
 def __getattr__(name: str) -> Any:
