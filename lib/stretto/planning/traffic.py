@@ -1,6 +1,6 @@
 """How long messages take among the ranks of a layout, over the links within and between nodes."""
 
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from stretto.planning.rates import Rates
 if TYPE_CHECKING:
     from stretto.planning.plan import Plan
 
-Size = TypeVar("Size", float, np.ndarray)
-
 
 class Route(NamedTuple):
     """The cost of one kind of transfer, while all ranks make theirs."""
@@ -22,7 +20,7 @@ class Route(NamedTuple):
     busy: float  # seconds for each byte that the rank's own processor spends on it
     is_far: bool = False  # whether it leaves a node
 
-    def seconds(self, size: Size, count: float = 1) -> Size:
+    def seconds[Size: (float, np.ndarray)](self, size: Size, count: float = 1) -> Size:
         """For `count` transfers, which have `size` bytes in all."""
         return count * self.latency + size * self.per_byte
 

@@ -38,7 +38,7 @@ from stretto.training.profiling import draw_schedule, traced
 from stretto.training.samples import complete
 from stretto.training.stored_plan import StoredPlan, store_plan, stored_plan
 
-Proof = Callable[[TrainConfig, ModelFacts, Plan, Mesh], None]
+type Proof = Callable[[TrainConfig, ModelFacts, Plan, Mesh], None]
 
 
 def train(config: TrainConfig, prove: Proof | None = None) -> bool:
