@@ -29,8 +29,9 @@ from stretto.planning.estimate import fits, memory, memory_by_rank
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.overrides import overridden
-from stretto.planning.plan import Plan, make_plan
-from stretto.planning.rates import Rates
+from stretto.planning.plan import Plan
+from stretto.planning.rates import Link, Rates
+from stretto.planning.search import choose_plan
 
 RANKS = 8
 
@@ -47,7 +48,8 @@ class Job(NamedTuple):
 
     def config(self) -> TrainConfig:
         size = f"data.seq_len={self.tokens} model.max_positions={self.tokens} train.global_batch={self.rows}"
-        return Composer(TrainConfig).load(f"model=llama-8b {size} {self.overrides}".split())
+        layout = "parallel.tp=1 parallel.pp=1 train.recompute=none"  # unless the job says otherwise
+        return Composer(TrainConfig).load(f"model=llama-8b {size} {layout} {self.overrides}".split())
 
 
 SLICE = "train.recompute=slice"
@@ -74,8 +76,8 @@ TO_MEASURE = [
 
 
 def planned(config: TrainConfig, hardware: Hardware, rates: Rates | None = None) -> tuple[ModelFacts, Plan]:
-    facts = ModelFacts.of(Blueprint.of(config, load_tokenizer(None)), config.parallel.tp)
-    return facts, make_plan(config, facts, hardware, rates=rates)
+    choice = choose_plan(config, Blueprint.of(config, load_tokenizer(None)), hardware, rates)
+    return choice.model, choice.plan
 
 
 def dry_run(job: Job) -> list[object]:
@@ -88,7 +90,7 @@ def scaled_down(config: TrainConfig, scale: int) -> TrainConfig:
     """Heads get fewer before they get narrower, because a CPU is slow on narrow ones."""
     shape = Blueprint.of(config, load_tokenizer(None)).architecture
     assert shape.kv_heads and shape.ffn_size and config.data.seq_len
-    kv_heads = max(config.parallel.tp, shape.kv_heads // scale)
+    kv_heads = max(config.parallel.least_tp, shape.kv_heads // scale)
     sizes = {
         "model.hidden_size": shape.hidden_size // scale,
         "model.ffn_size": shape.ffn_size // scale,
@@ -109,8 +111,10 @@ def scaled_rates(scale: int) -> Rates:
         tokens=tuple(tokens // scale for tokens in rates.tokens),
         matmul=tuple(rate / scale**3 for rate in rates.matmul),
         attention=rates.attention / scale**3,
-        link=rates.link / scale**2,
+        stream=rates.stream / scale**2,
+        update=rates.update / scale**2,
         host=0.0,
+        bus=Link(rates.bus.rate / scale**2, rates.bus.latency),
     )
 
 
@@ -119,10 +123,11 @@ def estimates_and_peaks(job: Job, scale: int, ranks: int) -> list[tuple[float, f
     config = scaled_down(job.config(), scale)
     with (
         mock.patch.object(cross_entropy.cpu, "CHUNK_ROWS", cross_entropy.CUDA_ROWS // scale),
-        Mesh(config.parallel.tp, "cpu", pp=config.parallel.pp) as mesh,
+        Mesh(config.parallel.least_tp, "cpu", pp=config.parallel.least_pp) as mesh,
     ):
         facts, plan = planned(config, Hardware("cpu", ranks, job.gib * GIB / scale**2), scaled_rates(scale))
-        estimate = sum(memory_by_rank(facts, plan, job.tokens // scale)[mesh.pp_rank].values())
+        needs = memory_by_rank(facts, plan, job.tokens // scale)[mesh.pp_rank]
+        estimate = sum((needs | {"checkpoint": 0}).values())  # on a GPU that is in the host's memory
         peak = measure_step(config, facts, plan, mesh).peak
         return gather((estimate * scale**2, peak * scale**2), mesh.control)
 

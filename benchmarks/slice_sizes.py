@@ -18,6 +18,7 @@ from stretto.config import TrainConfig
 from stretto.data import Batch
 from stretto.overlap.pipeline import Kind
 from stretto.planning.estimate import memory
+from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.kernels import kernels_of
 from stretto.planning.plan import engine_options, make_plan, model_options
@@ -39,9 +40,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 
 def measure(overrides: list[str], keeps: bool, steps: int) -> list[str]:
     """The last four cells of a row. With `keeps`, the schedule loses its recomputations."""
-    config, facts = describe(Composer(TrainConfig).load(overrides))
+    config, blueprint = describe(Composer(TrainConfig).load(overrides))
     device, tokens = choose_device(config.device), config.data.seq_len
     assert tokens
+    facts = ModelFacts.of(blueprint, 1)
     plan = make_plan(config, facts, Hardware.of(device, 1))
     estimate = "" if keeps else f"{sum(memory(facts, plan, tokens).values()) / GIB:.1f}"
     if keeps and (pipeline := plan.pipeline):

@@ -119,7 +119,7 @@ def prove(*overrides, mesh=None):
     """Whether the proof ran."""
     job = job_of("train.prove=true", *overrides, ranks=mesh.world if mesh else 1)
     with mock.patch.object(proof, "_run", return_value=[]) as checks, mock.patch.object(proof, "Workers"):
-        proof.prove(job.config, job.facts, job.hardware, mesh or Mesh(1, CPU))
+        proof.prove(job.config, job.facts, job.plan, mesh or Mesh(1, CPU))
     return checks.called
 
 

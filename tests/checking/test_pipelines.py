@@ -20,9 +20,8 @@ from stretto.models.pipeline.training_walk import TrainingWalk
 from stretto.ops import continued_attention
 from stretto.overlap import history
 from stretto.overlap.pipeline import Kind
-from stretto.planning.estimate import fits
 from stretto.planning.hardware import Hardware
-from stretto.planning.plan import make_plan
+from stretto.planning.search import choose_plan
 from tests.checking.tools import BY_NAME, CPU, InProcess, altering, checked, failures, job_of
 from tests.ranks import DEVICE, WORLD
 from tests.streams import simulated_streams
@@ -141,7 +140,15 @@ def test_the_sample_has_the_jobs_widths_on_every_rank_and_a_short_schedule(pp, g
 
 def test_the_advice_for_a_job_that_needs_its_pipeline_still_fits():
     rows = [Row("pipeline: messages", "FAILED", override="parallel.pp=1")]
-    job = job_on(8, 24, "parallel.pp=8", "data.seq_len=2048", "parallel.slices=2")
-    config = job.having([re.search("still fit, add: (.*)", verdict(rows, job))[1]]).config
-    facts = describe(config)[1]
-    assert config.parallel.pp == 1 and fits(facts, make_plan(config, facts, job.hardware), 2048)
+    keys = ["parallel.pp=8", "data.seq_len=2048"]
+    assert "add: parallel.pp=1" in verdict(rows, job_on(8, 40, *keys))
+    job = job_on(8, 24, *keys, "parallel.tp=1", "parallel.zero=1")
+    config = job.having([re.search("still fit, add: (.*)", verdict(rows, job))[1]]).asked
+    assert config.parallel.pp == 1 and choose_plan(*describe(config), job.hardware).fits
+
+
+def test_a_check_takes_the_layout_that_training_would_at_typical_rates():
+    job = job_on(8, 24, "data.seq_len=8192")
+    chosen = choose_plan(*describe(job.asked), job.hardware).plan
+    assert chosen.pp > 1 and job.asked.parallel.pp == "auto"
+    assert (job.plan.pp, job.plan.tp, job.plan.recompute) == (chosen.pp, chosen.tp, chosen.recompute)

@@ -102,7 +102,7 @@ def test_the_sample_of_a_70b_model_fits_one_card(gib):
 def test_the_sample_has_the_jobs_kind_of_lora():
     job = check_tolerance.job_of("tiny", [*QUICK, "model.layers=4"], DEVICE)
     lora = Lora(4, 8.0, targets={"decoder.blocks.3.attention.qkv.2": (4, 8.0)}, tokens=(4000,))
-    job = Job.of(job.config, ModelFacts.of(replace(job.facts.blueprint, lora=lora), 1), job.hardware)
+    job = Job.of(job.config, replace(job.facts.blueprint, lora=lora), job.hardware)
     (found,) = check_tolerance.differences(job, DEVICE, 0, [check_tolerance.WHOLE_STEP]).values()
     compared = {each.what for each in found}
     assert {

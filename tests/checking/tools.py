@@ -25,6 +25,8 @@ SMALL = [
     "train.micro_batch=2",
     "train.global_batch=2",
     "model.hidden_size=48",
+    "parallel.tp=1",
+    "parallel.pp=1",
 ]
 BUDGET = Budget(GIB, 2**33, 48)
 CPU = torch.device("cpu")

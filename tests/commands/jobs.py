@@ -31,6 +31,8 @@ SMALL = [
     "train.steps=10",
     "optim.warmup=2",
     "optim.clip=0.5",
+    "parallel.tp=1",
+    "parallel.pp=1",
     "parallel.slices=2",
 ]
 

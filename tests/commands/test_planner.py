@@ -1,34 +1,60 @@
+"""Jobs without layout keys, on hardware whose rates the tests make up."""
+
 import json
+from dataclasses import replace
+from unittest import mock
 
 import pytest
-from stretto.planning.probe import Timings
 
-from tests.commands.jobs import assert_same_curves
+from stretto.planning.rates import Link, Rates
+from stretto.training import trainer
+from tests.commands.jobs import assert_same_curves, run
 
-
-@pytest.mark.parametrize(
-    ("seconds", "slices"),
-    [({1: 2.0, 2: 1.2, 4: 1.1}, 4), ({1: 2.0, 2: 1.12, 4: 1.1}, 2), ({1: 1.0, 2: 1.3}, 1)],
+AUTO = ["parallel.tp=auto", "parallel.pp=auto", "parallel.slices=auto"]
+# Only matmuls and messages take time.
+FAST = replace(
+    Rates.assumed("cpu", 1e-6), tokens=(1,), matmul=(1e6,), attention=1e15, host=0.0, stream=1e15, update=1e15
 )
-def test_more_slices_must_win_clearly(seconds, slices):
-    assert Timings(seconds, compute=1.0, int8=None, tp=2).slices == slices
+FAST = replace(FAST, bus=Link(1e12, 0.0), network=Link(1e12, 0.0))
+SLOW = replace(FAST, bus=Link(300.0, 0.0))
 
 
-def test_the_report():
-    assert Timings({1: 4.0, 2: 3.2}, compute=1.0, int8=0.5, tp=4).describe().splitlines() == [
-        "communication takes 3.00x the compute, 27% of it hidden",
-        "parallel.wire=int8 at up to 2.13x this speed",
-        "parallel.tp=2 at up to 3.20x, before its replicas' traffic",
-    ]
+def train_at(group, rates, *overrides, **options):
+    """Returns what was printed, this rank's layout, and whether it measured."""
+    with (
+        mock.patch.object(trainer, "measure_rates", return_value=rates) as measure,
+        mock.patch.object(trainer, "_train", wraps=trainer._train) as train,
+    ):
+        output = run(group, "train", *overrides, **options)
+    assert "Error: " not in output, output
+    return output, train.call_args.args[0].plan.layout, measure.called
 
 
-def test_auto_measures_reports_and_changes_no_result(job, finished, tmp_path):
-    printed = job("run", "parallel.tp=2", "parallel.zero=0", "parallel.slices=auto", world=4)
-    assert "of it hidden" in printed and "parallel.wire=int8" in printed
-    assert f"slices {json.loads((tmp_path / 'run/plan.json').read_text())['slices']}," in printed
+@pytest.fixture
+def train(ranks, small, tmp_path):
+    def train(rates, *overrides, world=4, **options):
+        keys = [*small, *AUTO, *overrides, f"run_dir={tmp_path / 'run'}"]
+        outputs, layouts, measured = zip(*ranks.run(world, train_at, rates, *keys, **options), strict=True)
+        assert len(set(layouts)) == len(set(measured)) == 1
+        return outputs[0], layouts[0], measured[0]
+
+    return train
+
+
+def test_a_job_measures_chooses_and_trains_what_one_process_does(job, finished, tmp_path):
+    printed = job("run", *AUTO, world=4)
+    layout = json.loads((tmp_path / "run/plan.json").read_text())["layout"]
+    assert f"parallel.pp={layout['pp']} parallel.tp={layout['tp']} " in printed and "\nothers " in printed
     assert_same_curves(job.metrics("run"), finished.metrics("run"))
 
 
-def test_a_link_too_fast_to_measure():
-    report = Timings({1: 1.0, 2: 1.1}, compute=1.02, int8=None, tp=2).describe()
-    assert "0.00x the compute, 100% of it hidden" in report and "up to 1.00x" in report
+def test_a_resume_keeps_its_plan_until_its_keys_or_its_hardware_change(train, job, finished):
+    _, first, _ = train(SLOW, signal_at=(0, 2, "SIGTERM"))
+    assert first.pp == 4
+    output, kept, measured = train(FAST, "train.fused_norm=false", signal_at=(0, 4, "SIGTERM"))
+    assert kept == first and not measured and "kept from the run so far" in output
+    _, other, measured = train(FAST, "train.micro_batch=3", signal_at=(0, 7, "SIGTERM"))
+    assert other.pp < 4 and measured
+    _, alone, measured = train(FAST, "train.micro_batch=3", world=1)
+    assert alone[:3] == (1, 1, 1) and measured
+    assert_same_curves(job.metrics("run"), finished.metrics("run"))

@@ -8,10 +8,9 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks.runs import same_result
-from stretto.planning import probe
 from stretto.training.checkpoint import read_weights
 from tests.commands.conftest import write_sums
-from tests.commands.jobs import assert_same_curves, run
+from tests.commands.jobs import assert_same_curves
 
 DROPOUT = ["model.dropout=0.2", "model.attention_dropout=0.2", "model.embedding_dropout=0.2"]
 
@@ -128,22 +127,6 @@ def test_validation_data_that_is_also_trained_on_is_pointed_out(job, tmp_path):
     common = ["train.steps=1", f"data.valid={files[1]}"]
     assert "not held out" in job("both", *common, f"data.train={tmp_path}/all")
     assert "not held out" not in job("apart", *common, f"data.train={files[0]}")
-
-
-def planned(group, fastest, *overrides):
-    """Train, with a link on which `fastest` slices win."""
-    timings = probe.Timings({1: 2.0, fastest: 1.0}, compute=1.0, int8=None, tp=2)
-    with mock.patch.object(probe, "measure", return_value=timings):
-        run(group, "train", *overrides, "parallel.tp=2", "parallel.zero=0", "parallel.slices=auto")
-
-
-def test_the_slice_plan_is_kept_until_the_layout_changes(ranks, small, tmp_path):
-    def slices(fastest, *overrides):
-        ranks.run(4, planned, fastest, *small, f"run_dir={tmp_path}", *overrides)
-        return json.loads((tmp_path / "plan.json").read_text())["slices"]
-
-    assert [slices(3, "train.steps=1"), slices(4, "train.steps=2")] == [3, 3]
-    assert slices(4, "train.steps=3", "train.micro_batch=1") == 4
 
 
 @pytest.mark.parametrize(("every", "saved"), [(1, 3), (2, 2), (3, 3)])

@@ -8,10 +8,8 @@ from stretto.models.pipeline import parts_of
 from stretto.overlap.pipeline import cut_stages, schedule, units_of
 from stretto.overlap.split import split
 from stretto.planning.pipeline import PipelinePlan
-from stretto.planning.rates import Rates
 from stretto.training.engines import build_engine
 from tests.pipeline.tools import mesh_of, random_budgets, random_workload
-from tests.ranks import DEVICE
 from tests.training import engine_tools
 from tests.training.engine_tools import LENGTH, OPTIM, awkward, make_model
 
@@ -36,5 +34,5 @@ def make_engine(config, pp, tp=1, zero=0, per_rank=2, slices=5, again=False, dty
     micro_batches = ROWS // MICRO_BATCH // mesh.replicas
     workload = random_workload(draw, [stage.rank for stage in stages], continues * micro_batches, again)
     timeline = schedule(workload, random_budgets(draw, workload))
-    plan = PipelinePlan(stages, slices, horizon, timeline, [], Rates.assumed(DEVICE.type))
+    plan = PipelinePlan(stages, slices, horizon, timeline, [])
     return build_engine(model, awkward, mesh, OPTIM, dtype=dtype, zero=zero, pipeline=plan)

@@ -206,7 +206,7 @@ def test_long_rows_are_evaluated_in_less_memory_than_training_took(job, tmp_path
 
 def planner(keys, gib=24, **parallel):
     parallel = ModelParallelConfig(**parallel)
-    facts = described(f"model=llama-8b parallel.tp={parallel.tp} {keys}")[1]
+    facts = described(f"model=llama-8b parallel.tp={parallel.least_tp} {keys}")[1]
     return ForwardPlanner(facts, Hardware.described(8, gib), torch.bfloat16, parallel)
 
 

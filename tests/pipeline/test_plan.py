@@ -1,23 +1,17 @@
-import json
 from dataclasses import replace
 
 import pytest
 
 from stretto.errors import StrettoError
 from stretto.overlap.pipeline import Kind
-from stretto.planning.hardware import GIB, Hardware
-from stretto.planning.measuring import measure_rates
-from stretto.planning.plan import make_plan
 from stretto.planning.rates import Rates
-from stretto.training import run_folder
-from tests.pipeline.tools import mesh_of
-from tests.planning.test_plan import GPUS, job
+from tests.planning.test_plan import GPUS, chosen
 
 LLAMA = "model=llama-8b parallel.pp=8 data.seq_len=8192 "
 
 
 def planned(overrides, hardware=GPUS, rates=None):
-    return make_plan(*job(overrides), hardware, rates=rates)
+    return chosen(f"parallel.tp=1 {overrides}", hardware, rates).plan
 
 
 def test_few_rows_are_cut_finer_than_many():
@@ -34,8 +28,8 @@ def test_short_rows_share_a_slice():
 
 def test_a_slow_link_gets_fewer_stages():
     fast, slow = (
-        planned(f"{LLAMA} train.global_batch=1", rates=replace(Rates.assumed("cuda"), link=link))
-        for link in (300e9, 0.2e9)
+        planned(f"{LLAMA} train.global_batch=1", rates=Rates.assumed("cuda").with_links(link, None))
+        for link in (300, 0.2)
     )
     assert len(slow.pipeline.stages) < len(fast.pipeline.stages)
 
@@ -46,15 +40,15 @@ def test_the_heads_rank_gets_more_layers_if_few_tokens_are_targets():
     assert of_chats > of_text
 
 
-def test_given_sizes_are_kept_and_need_no_measurement():
+def test_given_sizes_are_kept():
     plan = planned("parallel.pp=2 parallel.slices=3 parallel.stages=2 train.micro_batch=2 model.layers=8")
-    assert (plan.slices, plan.micro_batch, len(plan.pipeline.stages), plan.needs_probe) == (3, 2, 4, False)
-    assert planned("parallel.pp=2").needs_probe
-    assert not planned("parallel.pp=2", rates=Rates.assumed("cuda")).needs_probe
+    assert (plan.slices, plan.micro_batch, len(plan.pipeline.stages)) == (3, 2, 4)
 
 
 def test_only_the_last_slice_of_a_row_keeps_its_activations():
-    plan = planned("train.recompute=slice parallel.slices=4 train.micro_batch=1 train.global_batch=8")
+    plan = planned(
+        "parallel.pp=1 train.recompute=slice parallel.slices=4 train.micro_batch=1 train.global_batch=8"
+    )
     assert [action.unit for action in plan.pipeline.timeline.actions if action.kind is Kind.RECOMPUTE] == [
         2,
         1,
@@ -77,28 +71,3 @@ def test_only_the_last_slice_of_a_row_keeps_its_activations():
 def test_refusals(overrides, message):
     with pytest.raises(StrettoError, match=message):
         planned(overrides)
-
-
-def test_a_resume_gets_its_schedule_again_unless_the_layout_changed(tmp_path):
-    config, facts = job(f"parallel.pp=2 run_dir={tmp_path}")
-    rates = replace(Rates.assumed("cuda"), attention=1.234e13)
-    plan, unmeasured = make_plan(config, facts, GPUS, rates=rates), make_plan(config, facts, GPUS)
-    run_folder.store_plan(config, plan)
-    assert make_plan(config, facts, GPUS, rates=run_folder.stored_rates(config, unmeasured)) == plan
-    assert run_folder.stored_rates(config, make_plan(config, facts, Hardware.described(4, 80))) is None
-    assert json.loads((tmp_path / run_folder.PLAN).read_text())["layout"]["pp"] == 2
-    assert run_folder.stored_slices(config, unmeasured) is None
-
-
-def measured(_, pp, tp):
-    config, facts = job(f"parallel.pp={pp} parallel.tp={tp}")
-    plan = make_plan(config, facts, Hardware("cpu", 4, GIB))
-    return measure_rates(facts.blueprint.architecture, plan, 256, 128, mesh_of(pp, tp))
-
-
-@pytest.mark.parametrize("layout", [(4, 1), (2, 2)], ids=str)
-def test_all_ranks_measure_the_same_rates(ranks, layout):
-    first, *others = ranks.run(4, measured, *layout)
-    assert others == [first] * 3
-    assert first.tokens[-1] == 256
-    assert min(*first.matmul, first.attention, first.link, first.latency) > 0

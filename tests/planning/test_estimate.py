@@ -3,7 +3,6 @@ from unittest import mock
 
 import pytest
 import torch
-from stretto.planning.remedy import remedy
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -12,14 +11,14 @@ from stretto.comm.mesh import Mesh
 from stretto.config import TrainConfig
 from stretto.data import Batch, Loader
 from stretto.ops.cpu import matmul
-from stretto.planning.estimate import fits, flops_per_token, memory
+from stretto.planning.estimate import flops_per_token, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.kernels import kernels_of
 from stretto.planning.plan import engine_options, make_plan, model_options
 from stretto.training.engines import build_engine
 from stretto.training.trainer import Trainer
-from tests.planning.test_plan import OWN, built, job, planned
+from tests.planning.test_plan import job, planned
 from tests.ranks import WORLD
 from tests.training.engine_tools import awkward, mesh_of
 
@@ -57,15 +56,14 @@ def test_the_memory_estimate_is_near_the_allocators_peak(tmp_path, model, recomp
     trainer, batch = set_up(tmp_path, f"model={model} train.recompute={recompute}")
     with profile(profile_memory=True) as trace:
         trainer.build().accumulate([batch], 1.0)
-    assert sum(memory(trainer.facts, trainer.plan, 128).values()) == pytest.approx(
-        peak_of(trace, tmp_path / "trace.json"), 0.15
-    )
+    needs = memory(trainer.facts, trainer.plan, 128) | {"checkpoint": 0}
+    assert sum(needs.values()) == pytest.approx(peak_of(trace, tmp_path / "trace.json"), 0.15)
 
 
 def estimate_and_peak(group, overrides, folder):
     """Of activations alone, in a job whose head outweighs its blocks."""
     config, facts = job(overrides)
-    mesh = mesh_of(group, config.parallel.tp)
+    mesh = mesh_of(group, config.parallel.least_tp)
     plan = make_plan(config, facts, Hardware("cpu", mesh.world, 2**30))
     model = facts.blueprint.build(mesh.tp_group, **model_options(config, facts, plan))
     engine = build_engine(model, awkward, mesh, config.optim, **engine_options(plan))
@@ -137,13 +135,3 @@ def test_activations_are_estimated_for_the_rows_that_run():
         return memory(job(overrides)[1], planned(overrides), 128)["activations"]
 
     assert activations("train.global_batch=80") == activations("train.global_batch=40")
-
-
-@pytest.mark.parametrize("overrides", ["", "model.tied=false train.sparse_embedding=true", f"{OWN}NoOptions"])
-def test_a_remedy_is_a_job_that_is_accepted_and_fits(overrides):
-    overrides = f"model=llama-1b data.seq_len=2048 train.global_batch=80 {overrides}"
-    hardware = Hardware.described(8, 6)
-    advice = remedy(*job(overrides), planned(overrides, hardware))
-    advised = " ".join([overrides, *(f"{key}={value}" for key, value in advice.items())])
-    assert advice and fits(job(advised)[1], planned(advised, hardware), 2048)
-    built(advised)

@@ -3,19 +3,22 @@
 import re
 
 import pytest
-from stretto.planning.remedy import remedy
 
 from benchmarks.long_rows import SLICE, Job, estimates_and_peaks
 from stretto.planning.estimate import fits
 from stretto.planning.hardware import Hardware
 from stretto.planning.plan import make_plan
 from stretto.planning.summary import summary
-from tests.planning.test_plan import job
+from tests.planning.test_plan import chosen, job
 
 
 def llama(tokens, overrides=""):
     size = f"data.seq_len={tokens} model.max_positions={tokens}"
-    return job(f"model=llama-8b train.global_batch=1 {size} {overrides}")
+    return f"model=llama-8b train.global_batch=1 {size} {overrides}"
+
+
+def summarised(overrides, hardware):
+    return summary(job(overrides)[0], chosen(overrides, hardware), {})
 
 
 def scaled_down(_, overrides):
@@ -37,31 +40,19 @@ def test_the_estimate_is_near_the_measured_peak(ranks, overrides):
     assert all(estimate > 0.95 * peak for estimate, peak in zip(estimates, peaks, strict=True))
 
 
-@pytest.mark.parametrize(("tokens", "gib"), [(2**15, 24), (2**18, 80)])
-def test_the_advice_for_a_long_row_is_a_pipeline_that_fits(tokens, gib):
-    hardware, (config, facts) = Hardware.described(8, gib), llama(tokens)
-    advice = remedy(config, facts, make_plan(config, facts, hardware))
-    assert advice["parallel.pp"] > 1 and advice["train.recompute"] == "slice"
-    config, facts = llama(tokens, " ".join(f"{key}={value}" for key, value in advice.items()))
-    assert fits(facts, make_plan(config, facts, hardware), tokens)
+def test_a_long_row_on_small_cards_gets_a_pipeline_that_recomputes():
+    choice = chosen(llama(2**15), Hardware.described(8, 24))
+    assert choice.fits and choice.plan.pp > 1 and choice.plan.recompute in ("full", "slice")
 
 
-def test_a_pipeline_is_advised_before_the_slower_remedies_unless_it_is_ruled_out():
-    config, facts = llama(8192, "train.global_batch=64")
-    plan = make_plan(config, facts, Hardware.described(8, 80))
-    assert remedy(config, facts, plan).keys() == {"parallel.pp"}
-    assert "parallel.pp" not in remedy(config, facts, plan, fixed=["parallel.pp"])
-
-
-def test_one_gpu_is_advised_to_recompute_slices_when_nothing_else_helps():
-    config, facts = llama(2**16, "lora.rank=16")
-    plan = make_plan(config, facts, Hardware.described(1, 55))
-    assert remedy(config, facts, plan) == {"train.recompute": "slice"}
+def test_one_gpu_recomputes_slices_when_nothing_else_helps():
+    choice = chosen(llama(2**16, "lora.rank=16"), Hardware.described(1, 55))
+    assert choice.fits and choice.plan.recompute == "slice"
 
 
 @pytest.mark.parametrize(("gib", "has_layers"), [(80, True), (21, False)])
 def test_a_rank_with_the_embedding_and_the_head_gets_layers_only_if_it_has_room(gib, has_layers):
-    config, facts = llama(1024, "parallel.pp=16 parallel.stages=2 parallel.slices=4 model.layers=64")
+    config, facts = job(llama(1024, "parallel.pp=16 parallel.stages=2 parallel.slices=4 model.layers=64"))
     plan = make_plan(config, facts, Hardware.described(16, gib))
     held = [facts.parts[part] for stage in plan.pipeline.stages if stage.rank == 0 for part in stage.parts]
     assert fits(facts, plan, 1024)
@@ -69,31 +60,25 @@ def test_a_rank_with_the_embedding_and_the_head_gets_layers_only_if_it_has_room(
 
 
 def test_the_summary_shows_the_pipeline():
-    config, facts = job("model=llama-1b model.layers=3 parallel.pp=2 parallel.stages=2 parallel.slices=4")
-    plan = make_plan(config, facts, Hardware.described(2, 80))
-    text = summary(config, facts, plan, {})
-    assert f"2 stages a rank, predicted bubble {plan.pipeline.timeline.bubble:.1%}" in text
+    keys = "model=llama-1b model.layers=3 parallel.pp=2 parallel.stages=2 parallel.slices=4"
+    hardware = Hardware.described(2, 80)
+    text = summarised(keys, hardware)
+    assert (
+        f"2 stages a rank, predicted bubble {chosen(keys, hardware).plan.pipeline.timeline.bubble:.1%}"
+        in text
+    )
     assert re.search(r"rank 0: embedding, .*head\n +rank 1: 3 layers \(0-3\)\n", text)
-    assert "\nslices     256 tokens each\n" in text and "a real run measures" not in text
+    assert "\nslices     256 tokens each\n" in text
 
 
-def test_the_summary_of_a_long_pipeline_is_short_and_says_what_is_yet_to_be_measured():
-    config, facts = llama(2048, "parallel.pp=16 parallel.stages=1")
-    text = summary(config, facts, make_plan(config, facts, Hardware.described(16, 80)), {})
+def test_the_summary_of_a_long_pipeline_is_short():
+    text = summarised(llama(2048, "parallel.pp=16 parallel.stages=1"), Hardware.described(16, 80))
     assert re.findall(r"rank (\d+):", text) == ["0", "1", "15"]
-    assert "a real run measures its own" in text
-
-
-@pytest.mark.parametrize("offload", ["false", "true"])
-def test_a_job_on_deepspeed_is_advised_to_leave_it_for_a_pipeline(offload):
-    config, facts = llama(2**17, f"parallel.zero=3 parallel.offload={offload}")
-    advice = remedy(config, facts, make_plan(config, facts, Hardware.described(8, 48)))
-    assert (advice["parallel.zero"], advice["train.recompute"]) == (1, "slice")
-    assert advice.get("parallel.offload") == (False if offload == "true" else None)
 
 
 def test_the_summary_advises_no_lora_to_a_job_that_has_it_and_names_a_key_without_effect():
-    config, facts = llama(2048, "lora.rank=8 parallel.stages=4")
-    text = summary(config, facts, make_plan(config, facts, Hardware.described(1, 8)), {})
-    assert "no: use more ranks, or a lower data.seq_len\n" in text
+    text = summarised(
+        llama(2048, "lora.rank=8 parallel.stages=4 train.recompute=full"), Hardware.described(1, 8)
+    )
+    assert "no, but with 4 ranks\n" in text
     assert "parallel.stages=4: there is no pipeline without parallel.pp" in text

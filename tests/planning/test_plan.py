@@ -1,5 +1,4 @@
 import functools
-import json
 import re
 from dataclasses import FrozenInstanceError, replace
 from unittest import mock
@@ -17,8 +16,8 @@ from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.overrides import with_overrides
 from stretto.planning.plan import make_plan, model_options
+from stretto.planning.search import choose_plan
 from stretto.planning.summary import summary
-from stretto.training import run_folder
 
 GPUS = Hardware.described(8, 80)
 CPUS = Hardware("cpu", 8, 8 * GIB)
@@ -50,17 +49,23 @@ class OtherDefaults(GPT):
 @functools.cache
 def job(overrides):
     config = Composer(TrainConfig).load(["data.seq_len=128", *overrides.split()])
-    return config, ModelFacts.of(Blueprint.of(config, load_tokenizer(None)), config.parallel.tp)
+    return config, ModelFacts.of(Blueprint.of(config, load_tokenizer(None)), config.parallel.least_tp)
 
 
-def planned(overrides, hardware=GPUS, measured=None):
-    return make_plan(*job(overrides), hardware, measured)
+def planned(overrides, hardware=GPUS):
+    """In the simplest layout."""
+    return make_plan(*job(overrides), hardware)
+
+
+def chosen(overrides, hardware=GPUS, rates=None):
+    config, facts = job(overrides)
+    return choose_plan(config, facts.blueprint, hardware, rates)
 
 
 def built(overrides):
     config, facts = job(overrides)
     options = model_options(config, facts, planned(overrides))
-    return facts.blueprint.build_on_meta(config.parallel.tp, **options)
+    return facts.blueprint.build_on_meta(config.parallel.least_tp, **options)
 
 
 def off(plan):
@@ -153,15 +158,6 @@ def test_a_plan_is_frozen_and_asks_no_device():
         plan.slices = 3
 
 
-def test_a_measured_count_replaces_only_an_automatic_one():
-    assert planned(EVERYTHING).needs_probe and planned(EVERYTHING).slices == 2
-    measured = planned(EVERYTHING, measured=1)
-    assert measured.slices == 1 and not measured.needs_probe and not measured.exchange_overlap
-    for overrides, slices in {"parallel.slices=3": 3, "parallel.tp=1": 1, f"{OWN}Subclass": 2}.items():
-        assert not planned(f"{EVERYTHING} {overrides}").needs_probe
-        assert planned(f"{EVERYTHING} {overrides}", measured=4).slices == slices
-
-
 def test_a_class_is_not_refused_for_what_only_a_default_asks():
     overrides = f"{EVERYTHING} {OWN}NoOptions"
     assert "no `compiled` argument" in off(planned(overrides))["compilation"]
@@ -214,26 +210,10 @@ def test_the_planned_micro_batches_are_those_that_the_loader_deals(rows, size, c
 @pytest.mark.parametrize("hardware", [GPUS, CPUS])
 @pytest.mark.parametrize("overrides", [EVERYTHING, "parallel.zero=3 train.compile=false"])
 def test_the_summary_lists_each_path_once(overrides, hardware):
-    plan = planned(overrides, hardware)
-    sections = dict(
-        re.findall(r"^(\w+) +(.*(?:\n .*)*)", summary(*job(overrides), plan, {}), flags=re.MULTILINE)
-    )
+    choice = chosen(overrides, hardware)
+    plan, text = choice.plan, summary(job(overrides)[0], choice, {})
+    sections = dict(re.findall(r"^(\w+) +(.*(?:\n .*)*)", text, flags=re.MULTILINE))
     groups = re.sub(r",\s+", ", ", sections.get("off", "")).splitlines()
     lines = [group.strip().split(": ") for group in groups]
     assert {name: reason for names, reason in lines for name in names.split(", ")} == off(plan)
     assert re.split(r",\s+", sections["on"]) == [path.name for path in plan.fast_paths if path]
-
-
-def test_a_plan_file_of_the_first_release_keeps_its_slice_count(tmp_path):
-    """It holds the limit of 8 rows where 5 ran, and says that stage 1 has no graphs."""
-    layout = {"device": "cuda", "tp": 2, "replicas": 4, "micro_batch": 8, "zero": 1, "offload": False}
-    layout |= {"wire": "exact", "precision": "bf16", "recompute": "none", "compiled": True}
-    layout |= {"graphs": False, "slices": "auto"}
-    (tmp_path / "plan.json").write_text(json.dumps({"slices": 4, "layout": layout}))
-
-    def kept(overrides):
-        overrides = f"parallel.tp=2 train.global_batch=40 run_dir={tmp_path} {overrides}"
-        return run_folder.stored_slices(job(overrides)[0], planned(overrides))
-
-    assert kept("") == 4
-    assert kept("train.micro_batch=2") is None and kept("parallel.wire=int8") is None

@@ -46,7 +46,7 @@ class Space:
         self.models = {} if models is None else models  # by tp; each takes a build on the meta device
         count_replicas(hardware.ranks, config.parallel.least_tp, config.parallel.least_pp)
         self.narrowest = self.model(config.parallel.least_tp)
-        self.is_open = trusted or self.narrowest.builtin
+        self.is_open = trusted or (self.narrowest.builtin and not blueprint.args)
         self.meshes = self._meshes()
 
     def having(self, overrides: dict[str, Any], ranks: int | None = None, trusted: bool = False) -> "Space":
@@ -114,7 +114,11 @@ class Space:
             )
             more = [count for count in STAGES if layout.stages < count <= most]
             return [layout._replace(stages=count) for count in (layout.stages, *more)]
-        if parallel.slices != "auto" or layout.tp == 1 or not self.narrowest.builtin:
+        if (
+            parallel.slices != "auto"
+            or layout.tp == 1
+            or not (self.is_open and "slices" in self.narrowest.options)
+        ):
             return [layout]
         # Rows that do not divide evenly leave one slice waiting for another.
         counts = (n for n in OVERLAPPED_SLICES if n <= 2 or rows % n == 0 or n % rows == 0)
