@@ -36,7 +36,7 @@ def parameters():
 
 
 def tp_bytes(tp):
-    """What a rank sends for one row: an all-reduce after each step and after the embedding, in both passes."""
+    """What a rank sends for one row: an all-reduce after the embedding and each step, in both passes."""
     return 2 * (2 * LAYERS + 1) * 2 * (tp - 1) / tp * 2 * TOKENS * HIDDEN
 
 

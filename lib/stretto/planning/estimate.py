@@ -1,6 +1,9 @@
 """What a job will cost in arithmetic and in memory, worked out without running it."""
 
+import itertools
 from collections.abc import Sequence
+
+import numpy as np
 
 from stretto.planning.facts import ModelFacts
 from stretto.planning.footprint import USABLE, backward_values, block_values, head_size, head_values, state
@@ -29,13 +32,24 @@ def memory_by_rank(model: ModelFacts, plan: Plan, seq_len: int) -> Sequence[dict
     if plan.pipeline:
         return plan.pipeline.memory
     counts, values = model.parameters, _activations(model, plan, plan.micro_batch * seq_len)
-    return [
-        state(plan, counts.local_trained, counts.local_frozen) | {"activations": plan.dtype.itemsize * values}
-    ]
+    needs = state(plan, counts.local_trained, counts.local_frozen) | {
+        "activations": plan.dtype.itemsize * values
+    }
+    return [needs | {"buffers": _deepspeed_buffers(model, plan)} if plan.deepspeed else needs]
 
 
 def fits(model: ModelFacts, plan: Plan, seq_len: int) -> bool:
     return sum(memory(model, plan, seq_len).values()) <= USABLE * plan.hardware.memory
+
+
+def _deepspeed_buffers(model: ModelFacts, plan: Plan) -> float:
+    """Bytes. It moves the embedding, a block or the head as a whole."""
+    first, *steps, last = ((part.local_trained, part.local_frozen) for part in model.parts)
+    in_block = len(steps) // model.blueprint.architecture.layers or 1
+    units = [first, last, *(np.sum(block, 0) for block in itertools.batched(steps, in_block))]
+    # A gradient is widened before it is summed. Stage 3 holds the last unit, the running one and the next.
+    gathered = 3 * plan.dtype.itemsize * max(map(sum, units)) if plan.zero == 3 else 0
+    return float(4 * max(trained for trained, _ in units) + gathered)
 
 
 def _activations(model: ModelFacts, plan: Plan, tokens: int) -> float:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stretto.planning.plan import Plan
 
 ENOUGH = 1.01  # memory that makes a step faster by less than this is not spent
+ROOMY = 3  # times the memory that its units in flight need, with which a pipeline surely lacks none
 PATIENCE = (0.0, 0.5)  # the scheduler is run with each, if the step is short
 # These bound the time and memory of planning. They count units times stages.
 SHORT = 1_000
@@ -102,10 +103,10 @@ class Staging:
 
     @property
     def is_cramped(self) -> bool:
-        """Whether more memory would make it faster."""
-        budgets, count = self._budgets(math.inf), self.in_round
-        unlimited = self.one.least_seconds([math.inf] * len(budgets), count)
-        return not self.fits or self.one.least_seconds(budgets, count) > unlimited
+        """Whether more memory might make it faster. The floors are too hopeful there, hence the margin."""
+        budgets, many = [budget / ROOMY for budget in self._budgets(math.inf)], 1000
+        unlimited = self.one.least_seconds([math.inf] * len(budgets), many)
+        return not self.fits or self.one.least_seconds(budgets, many) > unlimited
 
     def least_seconds(self) -> float:
         """About the least that all passes can take, without a simulation."""
