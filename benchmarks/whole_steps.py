@@ -38,7 +38,7 @@ def job(shape: Workload, replicas: int = 1) -> str:
         f"model.hidden_size={shape.hidden} model.layers={shape.layers} model.heads={shape.heads} "
         f"data.train={TEXT} data.format=text "
         f"data.seq_len={shape.length} train.micro_batch={shape.batch} "
-        f"train.global_batch={shape.batch * replicas} parallel.tp={shape.tp}"
+        f"train.global_batch={shape.batch * replicas} parallel.tp={shape.tp} parallel.pp=1"
     )
 
 

@@ -22,7 +22,7 @@ def _ranks(cards: int) -> int:
 
 def check(cards: int, overrides: list[str], log: Path) -> Part:
     ranks = _ranks(cards)
-    layout = f"parallel.tp={min(ranks, 2)}"
+    layout = f"parallel.tp={min(ranks, 2)} parallel.pp=1"
     small = f"device=cpu data.seq_len=64 {layout}"
     llama = f"model=llama-1b data.seq_len=2048 train.micro_batch=2 train.global_batch={4 * ranks} {layout}"
     gpt2 = f"model=gpt2-124m data.seq_len=1024 train.micro_batch=2 train.global_batch={4 * ranks} {layout}"

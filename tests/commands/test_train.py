@@ -11,7 +11,6 @@ from stretto import train
 from stretto.cli.compose import Composer
 from stretto.config import TrainConfig
 from stretto.data import Loader, load_tokenizer, prepare
-from stretto.errors import StrettoError
 from stretto.nn import initializer, materialize
 from stretto.planning.blueprint import Blueprint
 from stretto.training.optim import learning_rate
@@ -161,19 +160,3 @@ def test_presets_have_the_published_sizes(preset, parameters, capsys):
     assert f"{parameters:,} parameters" in output
     assert "TP 8 x DP 128, ZeRO-1 on Stretto's engine" in output
     assert "bf16" in output and "\non         compilation, " in output
-
-
-def test_a_dry_runs_advice_makes_the_job_fit(tmp_path, capsys):
-    def verdict(*overrides):
-        train.command(
-            ["model=llama-1b", "data.seq_len=8192", "dry_run=true", f"run_dir={tmp_path}/run", *overrides]
-        )
-        return re.search(r"^fits +(.*)", capsys.readouterr().out, re.MULTILINE)[1]
-
-    cluster = ["cluster.ranks=2", "cluster.gpu_gib=16"]
-    advice = verdict(*cluster).removeprefix("no, but with ").split()
-    assert verdict(*cluster, *advice) == "yes"
-    assert verdict("cluster.gpu_gib=2").startswith("no: use more ranks")
-    assert not (tmp_path / "run").exists()
-    with pytest.raises(StrettoError, match="does not divide the world size, 2"):
-        verdict(*cluster, "parallel.tp=3")

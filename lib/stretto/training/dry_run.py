@@ -2,14 +2,15 @@
 
 import os
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from stretto.config import TrainConfig
 from stretto.config.cluster import GPUS_PER_NODE, TFLOPS
 from stretto.errors import StrettoError
+from stretto.hf import Pretrained, files
 from stretto.models.config import GPTConfig
-from stretto.planning.blueprint import position_limit
+from stretto.planning.blueprint import FREE_OF_WEIGHTS, position_limit
 from stretto.planning.hardware import Hardware
 from stretto.planning.length import Length, asked_length, with_length
 from stretto.planning.measuring import measure_device
@@ -46,10 +47,15 @@ def dry_run(config: TrainConfig) -> None:
 def _summary(
     config: TrainConfig, hardware: Hardware, done: int, stored: dict[str, Any] | None, details: dict[str, str]
 ) -> str:
-    inputs, length = Inputs(config, stored), None
+    bare = _of_shape_alone(config)
+    if bare:
+        details["shape"] = f"from the config.json of {config.model.pretrained}, which has no tokenizer"
+    inputs, length = Inputs(bare or config, stored), None
     steps, _ = asked_length(config, stored)
     if steps is None or inputs.config.data.seq_len is None:
         try:
+            if bare and config.data.train:
+                raise StrettoError("there is no tokenizer. Set data.tokenizer, or give train.steps.")
             length = Length.of(config, len(inputs.rows()), done, stored)
             steps, details["data"] = length.steps, inputs.rows().summary()
         except StrettoError as error:
@@ -67,6 +73,23 @@ def _summary(
     # The model refuses here what it would refuse in a real run.
     blueprint.build_on_meta(choice.plan.tp, **model_options(config, choice.model, choice.plan))
     return summary(config, choice, details | {"assumed": _assumed(config, hardware, rates)}, length)
+
+
+def _of_shape_alone(config: TrainConfig) -> TrainConfig | None:
+    """The same job on a new model, if all that there is of the pretrained one is its config.json."""
+    model = config.model
+    if (
+        not model.pretrained
+        or config.data.tokenizer
+        or model._target_
+        or model.given().keys() - FREE_OF_WEIGHTS
+    ):
+        return None
+    base = Pretrained(model.pretrained)
+    if base.adapter or files.has_tokenizer(base.folder):
+        return None
+    keys = replace(model, pretrained=None, **asdict(base.config) | model.given())
+    return replace(config, model=keys, lora=replace(config.lora, tokens=None))
 
 
 def _hardware(config: TrainConfig) -> Hardware:
