@@ -71,7 +71,8 @@ def train_under(cap: float, overrides: str) -> Outcome:
     """The cap, in GiB, is on all that each process maps for its data, torch's own included."""
     with tempfile.TemporaryDirectory() as folder:
         command = (
-            f"-m torch.distributed.run --standalone --nproc-per-node 2 -m stretto.train device=cpu {overrides} "
+            "-m torch.distributed.run --standalone --nproc-per-node 2 -m stretto.train "
+            f"device=cpu {overrides} "
             f"data.train={argparse.__file__} data.format=text data.cache_dir={folder}/cache train.steps=2 "
             f"log.tensorboard=false run_dir={folder}/run"
         )

@@ -3,6 +3,7 @@
     sudo python -m benchmarks.layouts
     sudo python -m benchmarks.layouts --cases 8x8k:rows=64:link=2.5 --contenders peers stretto:parallel.pp=8
     sudo python -m benchmarks.layouts --cases 8x8k:gib=24 --contenders ours
+    sudo python -m benchmarks.layouts --grid --steps 1 --no-memory
     python -m benchmarks.layouts --report
 
 It needs root, iproute2 and the machine to itself. Each result is added to a file as it comes, and the
@@ -20,6 +21,7 @@ import torch.distributed as dist
 
 from benchmarks.layouts import contenders
 from benchmarks.layouts.cases import CASES, Case, parse_case
+from benchmarks.layouts.grid import GRID
 from benchmarks.layouts.race import Race
 from benchmarks.layouts.report import report
 from benchmarks.layouts.results import faults, read_results
@@ -39,10 +41,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--cases",
         nargs="+",
-        default=list(contenders.BEST_PEERS),  # the others are for exploring
         help=f"of {', '.join(CASES)}; each may be followed by :KEY=VALUE, for {keys}",
     )
-    parser.add_argument("--contenders", nargs="+", default=["peers", "ours"], help="see below")
+    parser.add_argument("--contenders", nargs="+", help="see below; by default peers and ours")
+    parser.add_argument("--grid", action="store_true", help="judge the planner: its cases and contenders")
     parser.add_argument("--steps", type=int, default=2, help="timed steps of each contender")
     parser.add_argument("--count-host", action="store_true", help="give no credit for the host's time")
     parser.add_argument("--no-memory", action="store_true", help="skip the last step, which measures memory")
@@ -50,6 +52,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--report", action="store_true", help="run nothing, and print the tables")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
+    options.cases = options.cases or list(GRID if options.grid else contenders.BEST_PEERS)
+    options.contenders = options.contenders or (["grid"] if options.grid else ["peers", "ours"])
     try:
         for name in options.cases:
             parse_case(name)

@@ -1,6 +1,7 @@
-"""The tables: one for each case."""
+"""The tables: one for each case, and one for the planner's choices in all."""
 
 from benchmarks.layouts.cases import Case, without_card
+from benchmarks.layouts.grid import AUTO, GRID
 from benchmarks.layouts.results import Result
 from benchmarks.tables import table
 
@@ -37,6 +38,7 @@ def _cells(result: Result, best_peer: float | None) -> dict[str, str]:
     cells = {
         "contender": result.label,
         "step, s": f"{measured.median:.2f}",
+        "predicted, s": f"{result.course.predicted:.2f}" if result.course.predicted else "",
         "spread": f"{(max(measured.seconds) - min(measured.seconds)) / measured.median:.0%}",
         "against the best peer": f"{best_peer / measured.median:.2f}" if best_peer else "",
         "sent, MB": f"{measured.sent / 1e6:.1f}",
@@ -85,8 +87,38 @@ def _section(case: Case, results: list[Result]) -> str:
     return "\n\n".join([title(results[0]), *body, "\n".join(remarks)])
 
 
+def _choice(auto: Result, results: list[Result]) -> dict[str, str]:
+    """Its rivals are those that fit the card that it planned for."""
+    seconds, card = auto.measurement.median, auto.case.gib
+    rivals = [r for r in results if r.measurement and r.contender != AUTO]
+    rivals = [r for r in rivals if not card or (r.measurement.memory and _real_gib(r) <= card)]
+
+    def against(ours: bool) -> str:
+        times = [r.measurement.median for r in rivals if r.is_ours == ours]
+        return f"{seconds / min(times):.2f} ({len(times)})" if times else ""
+
+    return {
+        "case": auto.name + (", held out" if auto.name in GRID and GRID[auto.name].held_out else ""),
+        "chosen": auto.course.note.partition(";")[0],
+        "step, s": f"{seconds:.2f}",
+        "predicted": f"{auto.course.predicted / seconds - 1:+.0%}",
+        "over the best by hand (of)": against(True),
+        "over the best peer (of)": against(False),
+        "planning, s": f"{auto.course.planning:.1f}",
+    }
+
+
 def report(results: list[Result]) -> str:
     sections: dict[tuple[Case, bool], list[Result]] = {}
     for result in results:
         sections.setdefault((result.case.on_any_card, result.hides_host), []).append(result)
-    return "\n\n".join(_section(case, members) for (case, _), members in sections.items())
+    tables = [_section(case, members) for (case, _), members in sections.items()]
+    choices = [
+        _choice(result, members)
+        for members in sections.values()
+        for result in members
+        if result.contender == AUTO and result.measurement and result.course.predicted
+    ]
+    if choices:
+        tables += ["**With no layout keys**", table(list(choices[0]), [list(c.values()) for c in choices])]
+    return "\n\n".join(tables)

@@ -5,6 +5,7 @@ import math
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from benchmarks.layouts.cases import Case, Memory
 
@@ -36,6 +37,10 @@ class Course:
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)  # of the gradient, before clipping
     note: str = ""
+    # Only Stretto's.
+    predicted: float | None = None  # seconds a step
+    planning: float | None = None  # seconds in which it read the data, timed the hardware and chose
+    rates: dict[str, Any] | None = None  # that it measured
 
     def agrees_with(self, other: "Course") -> bool:
         return all(

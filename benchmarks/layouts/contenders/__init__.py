@@ -1,6 +1,6 @@
 """A contender is named `kind:option:option`.
 
-  stretto:KEY=VALUE:...    stretto.train with these overrides
+  stretto:KEY=VALUE:...    stretto.train with these overrides; it chooses what they leave open
   pipeline:SCHEDULE        torch's gpipe, 1f1b, interleaved, interleaved-zb, zbv or dualpipev. Options:
                            stages=N a rank, where it interleaves; plain-head, which does not fuse the loss
   fsdp                     FSDP2. Option: keep, which does not reshard after the forward pass
@@ -13,6 +13,7 @@ Every peer also takes the option recompute. These names stand for several conten
   ours                     Stretto's pipeline over all ranks; in a case with gib, also with recomputed slices
   peers                    those that can be the best in the case, outright or within a card's memory
   all-peers                every kind of peer
+  grid                     Stretto with no keys, and its rivals in a case of --grid
 """
 
 import functools
@@ -21,6 +22,7 @@ import re
 from collections.abc import Callable
 
 from benchmarks.layouts.cases import parse_case, without_card
+from benchmarks.layouts.grid import AUTO, GRID, Cell
 from benchmarks.layouts.meter import Meter
 from benchmarks.layouts.problem import Problem
 from benchmarks.layouts.results import Course
@@ -61,11 +63,12 @@ BEST_PEERS = {
 def chosen(case: str, names: list[str]) -> list[str]:
     """The contenders that `names` stand for in a case. Raises a ValueError if one is unknown."""
     job, best = parse_case(case), BEST_PEERS.get(without_card(case))
-    ours = f"stretto:parallel.pp={job.ranks}"
+    ours, cell = f"stretto:parallel.pp={job.ranks}", GRID.get(case, Cell([], []))
     groups = {
         "ours": [ours, f"{ours}:train.recompute=slice"] if job.gib else [ours],
         "peers": best or ALL_PEERS,
         "all-peers": [*ALL_PEERS, *(best or [])],
+        "grid": [AUTO, *cell.by_hand, *cell.peers],
     }
     found = list(dict.fromkeys(member for name in names for member in groups.get(name, [name])))
     for name in found:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import math
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 from benchmarks.layouts.cases import SHRINK, WIDER
 from benchmarks.layouts.meter import Meter
+from benchmarks.layouts.pace import Pace
 from benchmarks.layouts.problem import SEED, Problem
 from benchmarks.layouts.results import Course
 from benchmarks.overlap.contenders import CannotRun
@@ -21,20 +23,20 @@ from benchmarks.training import train
 from stretto.comm.mesh import gather
 from stretto.config import OptimConfig
 from stretto.errors import StrettoError
+from stretto.planning import measuring
 from stretto.planning.footprint import state
 from stretto.planning.hardware import GIB
 from stretto.planning.plan import Plan
+from stretto.planning.rates import Rates
 from stretto.training.loop import Loop
+from stretto.training.trainer import Trainer
 
 # The warm-up, and a step whose transfers run on into the first timed one, as each later step's will.
 UNTIMED = 2
 
 
 def _describe(plan: Plan) -> str:
-    keys = ("pp", "tp", "replicas", "zero", "micro_batch", "slices", "recompute")
-    note = ", ".join(f"{key} {getattr(plan, key)}" for key in keys)
-    if pipeline := plan.pipeline:
-        note += f", stages {len(pipeline.stages) // plan.pp}; {pipeline.timeline.seconds:.2f} s if simulated"
+    note = ", ".join(f"{key} {value}" for key, value in plan.layout._asdict().items())
     if plan.replicas > 1:
         note += "; on real cards it sends gradients in fp32, twice the bytes that are modelled"
     return note
@@ -54,7 +56,7 @@ def _states(loop: Loop) -> list[float]:
 
 @contextlib.contextmanager
 def planning_for(gib: float) -> Iterator[None]:
-    """Inside, a pipeline is planned for cards of this size: the inverse of `Case.real_bytes`.
+    """Inside, a job is planned for cards of this size: the inverse of `Case.real_bytes`.
 
     Activations here are `WIDER` than on the cards, so the card and the real training state are widened too.
     """
@@ -69,12 +71,35 @@ def planning_for(gib: float) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def timing_as_a_gpu(pace: Pace) -> Iterator[None]:
+    """Inside, the planner times the scale model's device as it does a GPU, whose host runs ahead of it."""
+    measure = measuring.measure_device
+
+    def measure_device(*arguments: Any) -> Rates:
+        with (
+            mock.patch.object(pace, "hides_host", True),
+            mock.patch("torch.cpu.synchronize", pace.restart),
+        ):
+            return replace(measure(*arguments), runs_ahead=True)
+
+    with mock.patch.object(measuring, "measure_device", measure_device):
+        yield
+
+
 class Stretto:
     def __init__(self, problem: Problem, options: dict[str, str]) -> None:
         self.problem, self.options = problem, options
 
     def train(self, meter: Meter) -> Course:
-        launch, course, gib = Loop._launch, Course(), self.problem.case.gib
+        launch, prepare, course, case = Loop._launch, Trainer.of, Course(), self.problem.case
+
+        def timed(*arguments: Any) -> Trainer:
+            start = time.perf_counter()
+            trainer = prepare(*arguments)
+            course.planning, course.rates = time.perf_counter() - start, asdict(trainer.choice.rates)
+            course.predicted = trainer.choice.best.time.seconds
+            return trainer
 
         def metered(loop: Loop, number: int, *arguments: Any) -> Any:
             if number == 1:
@@ -86,7 +111,9 @@ class Stretto:
 
         with (
             tempfile.TemporaryDirectory() as own,
-            planning_for(gib) if gib else contextlib.nullcontext(),
+            planning_for(case.gib) if case.gib else contextlib.nullcontext(),
+            timing_as_a_gpu(meter.pace) if case.is_scaled and meter.hide_host else contextlib.nullcontext(),
+            mock.patch.object(Trainer, "of", timed),
             mock.patch.object(Loop, "_launch", metered),
             mock.patch("stretto.training.checkpoint.Checkpoints.save"),  # it would follow the timed steps
         ):
