@@ -9,13 +9,15 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.live_bytes import LiveBytes
+from stretto.cli.compose import Composer
 from stretto.comm.mesh import Mesh
+from stretto.config import TrainConfig
 from stretto.planning import measuring
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.measuring import device, links, measure_device, measure_rates
 from stretto.planning.rates import Link, Rates
 from stretto.runtime import host_limits
-from tests.planning.test_plan import job
+from stretto.training.inputs import Inputs
 from tests.ranks import DEVICE
 from tests.streams import simulated_streams
 
@@ -23,8 +25,8 @@ SMALL = "data.seq_len=32 train.micro_batch=2"
 
 
 def config_and_shape(overrides=SMALL):
-    config, facts = job(overrides)
-    return config, facts.blueprint.architecture
+    config = Composer(TrainConfig).load(overrides.split())
+    return config, Inputs(config, None).blueprint().architecture
 
 
 def _measure(group, per_node):

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from stretto.config import TrainConfig
-from stretto.config.cluster import GPUS_PER_NODE, TFLOPS
+from stretto.config.cluster import GPUS_PER_NODE, TFLOPS, ClusterConfig
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained, files
 from stretto.models.config import GPTConfig
@@ -16,7 +16,8 @@ from stretto.planning.length import Length, asked_length, with_length
 from stretto.planning.measuring import measure_device
 from stretto.planning.plan import model_options
 from stretto.planning.rates import Rates
-from stretto.planning.search import choose_plan
+from stretto.planning.search import choose_in
+from stretto.planning.space import Space
 from stretto.planning.summary import summary
 from stretto.runtime.launch import choose_device
 from stretto.runtime.progress import announce
@@ -24,6 +25,7 @@ from stretto.training.checkpoint import read_newest_manifest
 from stretto.training.going_back import planned_start
 from stretto.training.inputs import Inputs
 from stretto.training.run_folder import DifferentRun
+from stretto.training.stored_plan import StoredPlan, stored_plan
 
 ASSUMED_SEQ_LEN = 2048
 
@@ -65,14 +67,21 @@ def _summary(
                 details["data"] += f"\nassuming data.seq_len={inputs.config.data.seq_len}"
     blueprint = inputs.blueprint()
     config = with_length(inputs.config, steps, stored=stored) if steps else inputs.config
-    rates = _rates(config, blueprint.architecture, hardware)
+    space, is_described = (
+        Space(config, blueprint, hardware),
+        replace(config.cluster, ranks=None) != ClusterConfig(),
+    )
+    kept, measured = stored_plan(config, hardware) if stored and not is_described else StoredPlan()
+    rates = measured or _rates(config, blueprint.architecture, hardware)
+    if not measured:
+        details["assumed"] = _assumed(config, hardware, rates)
     if length:
         rows = inputs.rows()
         rates = replace(rates, targets=rows.targets / (len(rows) * rows.seq_len))
-    choice = choose_plan(config, blueprint, hardware, rates)
+    choice = choose_in(space, rates, kept)
     # The model refuses here what it would refuse in a real run.
     blueprint.build_on_meta(choice.plan.tp, **model_options(config, choice.model, choice.plan))
-    return summary(config, choice, details | {"assumed": _assumed(config, hardware, rates)}, length)
+    return summary(config, choice, details, length)
 
 
 def _of_shape_alone(config: TrainConfig) -> TrainConfig | None:
