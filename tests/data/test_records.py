@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 
 import pytest
 
@@ -77,7 +78,7 @@ def test_a_bad_record_is_refused_with_its_place(tmp_path, records, message):
 
 
 def test_a_value_that_is_nested_too_deeply_is_refused():
-    nested = functools.reduce(lambda inner, _: [inner], range(2000), [])
+    nested = functools.reduce(lambda inner, _: [inner], range(2 * sys.getrecursionlimit()), [])
     with pytest.raises(StrettoError, match="here: a value is nested too deeply"):
         tokenizer_with(t.CHATML).template.documents(Chat("here", [Q, assistant("a", extra=nested)]))
 
