@@ -150,7 +150,7 @@ TRANSFORMS = {
     "batched": lambda layer, x: torch.autograd.grad(
         layer(x), layer.weight, randn(2, 9, 150).float(), is_grads_batched=True
     )[0],
-    "trace": lambda layer, x: torch.jit.trace(layer, x)(x),
+    "trace": lambda layer, x: torch.jit._trace.trace(layer, x)(x),  # the older ONNX exporter's tracer
     **{
         f.__name__: f
         for f in (tangent, through_a_captured_forward_pass, counted, twice_through_dynamo, exported)
