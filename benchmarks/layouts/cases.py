@@ -47,7 +47,7 @@ class Case:
     nodes: int = 1
     network: float = 0.0  # GB/s in each direction, for each node; 0 is no limit
     # Of each rank of the scale model; at twice this, two cores barely keep up. 0 is for real cores.
-    gflops: float = 1.0
+    gflops: float = 0.5
     wire_ratio: float = 0.0  # in place of `link`: the rate at which TP's wire time is this times its compute
     gib: float = 0.0  # of each card, for Stretto to plan with; 0 is this machine's memory
 
@@ -133,7 +133,7 @@ CASES = {
     "1x32k": Case(rows=1, length=32768),
     "2x32k": Case(rows=2, length=32768),
     "tied-3b": Case("llama-3b"),
-    "tied-1b": Case("llama-1b", gflops=0.5),
+    "tied-1b": Case("llama-1b", gflops=0.25),
     "two-nodes": Case(link=300, nodes=2, network=3.125),
     "real-8x512": _REAL,
     "real-1x4k": replace(_REAL, rows=1, length=4096, wire_ratio=2),
