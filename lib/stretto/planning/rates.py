@@ -69,7 +69,8 @@ class Rates:
     def from_json(cls, stored: dict[str, Any]) -> "Rates":
         """The inverse of `asdict`."""
         values = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
-        return cls(**values | {key: Link(**stored[key]) for key in ("bus", "network")})
+        links: dict[str, Any] = {key: Link(**stored[key]) for key in ("bus", "network")}
+        return cls(**values | links)
 
     def with_links(self, bus_gbs: float | None, network_gbs: float | None) -> "Rates":
         """With those rates that are given."""

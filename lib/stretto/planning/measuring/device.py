@@ -87,9 +87,10 @@ class _Bench:
             seconds = self._add(tokens, self._matmuls(x[:tokens], weight, total))
             if seconds is None:
                 return self.assumed
+            rate = self.trials[tokens].work / seconds
             if seconds > LONG:
                 break
-        rate, typical = self.trials[tokens].work / seconds, min(tokens, self.assumed.efficient_tokens)
+        typical = min(tokens, self.assumed.efficient_tokens)
         shards = sorted({1, min(2, self.ranks), min(8, self.ranks)})
         for tp in shards[1:]:
             inner = math.ceil(self.shape.ffn_size / tp)
