@@ -92,6 +92,14 @@ def test_a_config_json_is_enough(dry, tmp_path):
     assert "there is no tokenizer" in unread["data"] and "for all steps" not in unread["time"]
 
 
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [("ranks=6", "6 GPUs: "), ("ranks=12", "in 2 nodes"), ("ranks=12 cluster.gpus_per_node=5", "in 3 nodes")],
+)
+def test_any_number_of_ranks_finds_nodes(dry, overrides, words):
+    assert words in dry(f"cluster.gpu_gib=80 data.seq_len=64 cluster.{overrides}")["hardware"]
+
+
 def test_this_machines_device_is_timed_and_its_links_are_described(dry):
     found = dry("device=cpu data.seq_len=32 cluster.ranks=2 cluster.bus_gbs=0.25")
     assert "2 CPU ranks" in found["hardware"] and "bus 0.25 GB/s" in found["hardware"]
@@ -101,7 +109,6 @@ def test_this_machines_device_is_timed_and_its_links_are_described(dry):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("cluster.ranks=12 cluster.gpus_per_node=8", "Set cluster.ranks to 8 or 16"),
         ("cluster.ranks=2 parallel.tp=3", "does not divide the world size, 2"),
         ("cluster.bus_gbs=0", "cluster.bus_gbs=0.0 is not valid"),
         ("cluster.tflops=nan", "cluster.tflops=nan is not valid"),

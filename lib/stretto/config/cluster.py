@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from stretto.errors import StrettoError
 from stretto.runtime.options import check_numbers, option
 
 # What a dry run assumes: an ordinary server with PCIe cards, on 100 Gbit/s Ethernet.
@@ -42,14 +41,8 @@ class ClusterConfig:
     def __post_init__(self) -> None:
         check_numbers(self, "cluster.")
 
-    def per_node(self, ranks: int) -> int:
-        """Of so many ranks. Without the key, they fill the fewest equal nodes of the usual kind."""
-        if self.gpus_per_node is None:
-            return max(count for count in range(1, GPUS_PER_NODE + 1) if ranks % count == 0)
-        if ranks > self.gpus_per_node and ranks % self.gpus_per_node:
-            whole = ranks - ranks % self.gpus_per_node
-            raise StrettoError(
-                f"{ranks} ranks do not fill nodes of cluster.gpus_per_node={self.gpus_per_node}. "
-                f"Set cluster.ranks to {whole} or {whole + self.gpus_per_node}."
-            )
-        return min(self.gpus_per_node, ranks)
+
+def usual_node(ranks: int) -> int:
+    """How many ranks a node holds, if they fill the fewest equal ones. One node may have room to spare."""
+    size = max(count for count in range(1, GPUS_PER_NODE + 1) if ranks % count == 0)
+    return size if size < ranks else GPUS_PER_NODE // size * size

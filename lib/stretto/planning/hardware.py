@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from stretto.comm.mesh import Mesh, gather
-from stretto.config.cluster import ClusterConfig
+from stretto.config.cluster import usual_node
 from stretto.ops.attention_cuda import flash_can_train
 from stretto.runtime.host_limits import node_memory
 from stretto.runtime.meter import device_memory
@@ -88,5 +88,5 @@ class Hardware:
     def described(cls, ranks: int, gpu_gib: float, per_node: int | None = None) -> "Hardware":
         """GPUs of which only the memory is known. They are taken to be Hopper cards, which refuse nothing."""
         return cls(
-            "cuda", ranks, gpu_gib * GIB, (9, 0), node_size=per_node or ClusterConfig().per_node(ranks)
+            "cuda", ranks, gpu_gib * GIB, (9, 0), node_size=per_node or usual_node(ranks)
         )

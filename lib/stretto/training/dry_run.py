@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from stretto.config import TrainConfig
-from stretto.config.cluster import GPUS_PER_NODE, TFLOPS, ClusterConfig
+from stretto.config.cluster import TFLOPS, ClusterConfig, usual_node
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained, files
 from stretto.models.config import GPTConfig
@@ -104,11 +104,8 @@ def _of_shape_alone(config: TrainConfig) -> TrainConfig | None:
 def _hardware(config: TrainConfig) -> Hardware:
     cluster, launched = config.cluster, os.environ.get
     ranks = cluster.ranks or int(launched("WORLD_SIZE", config.parallel.least_ranks))
-    per_node = cluster.per_node(ranks)
-    if not (cluster.ranks or cluster.gpus_per_node):
-        per_node = int(launched("LOCAL_WORLD_SIZE", per_node))
-    if per_node == ranks:  # advice to use more ranks goes on filling this node
-        per_node = cluster.gpus_per_node or GPUS_PER_NODE // ranks * ranks or ranks
+    launched_here = None if cluster.ranks else int(launched("LOCAL_WORLD_SIZE", 0))
+    per_node = cluster.gpus_per_node or launched_here or usual_node(ranks)
     if cluster.gpu_gib is not None:
         return Hardware.described(ranks, cluster.gpu_gib, per_node)
     if (config.device == "cuda" or cluster.tflops) and choose_device("auto").type != "cuda":
