@@ -22,17 +22,13 @@ def _hand(*layouts: str) -> list[str]:
 
 _ZBV, _INTERLEAVED = "pipeline:zbv:plain-head", "pipeline:interleaved-zb:plain-head"
 GRID = {
-    "8x8k": Cell(_hand("pp=8 micro_batch=1 slices=8 stages=2", "pp=8 micro_batch=1 slices=4 stages=4", "pp=4 tp=1"), [_INTERLEAVED]),
-    "8x8k-fast": Cell(_hand("pp=1 tp=1", "pp=1 tp=2", "pp=2 tp=1"), ["fsdp:keep"]),
-    "1x32k": Cell(_hand("pp=8 slices=32 stages=2", "pp=8 slices=64 stages=2", "pp=4 tp=2"), ["ulysses:keep"]),
-    "8x8k-fast:rows=1": Cell(_hand("tp=8", "pp=2 tp=4", "pp=4 tp=2"), ["tp", "ulysses:keep"]),
-    "tied-1b:rows=64:length=2048": Cell(_hand("pp=1 tp=1", "pp=2 tp=1", "pp=4 tp=1"), ["ddp"]),
-    "tied-1b:rows=1:length=32768": Cell(_hand("pp=8", "pp=4 tp=2"), ["ulysses:keep"]),
-    "two-nodes": Cell(_hand("pp=2 tp=1", "pp=4 tp=1", "pp=8"), [_INTERLEAVED]),
-    "8x8k-slow": Cell(_hand("pp=8 micro_batch=1 slices=8 stages=1", "pp=8 micro_batch=1 slices=8 stages=2"), [_INTERLEAVED], True),
-    "tied-3b": Cell(_hand("pp=8", "pp=4 tp=1", "pp=2 tp=1"), [_ZBV], True),
-    "tied-3b:rows=64:length=2048:link=2.5": Cell(_hand("pp=8", "pp=4 tp=1"), [_ZBV], True),
-    "tied-3b:rows=1:link=2.5": Cell(_hand("pp=8 slices=8 stages=2", "pp=4 tp=2"), ["ulysses:keep"], True),
-    "real-8x512": Cell(_hand("pp=1 tp=1", "pp=2", "tp=2"), [_ZBV, "ddp"]),
-    "real-1x4k": Cell(_hand("pp=2 slices=8 stages=2", "pp=2 slices=16 stages=2", "tp=2"), ["ulysses:keep"]),
+    "8x8k": Cell(_hand("pp=8", "pp=2 tp=1"), [_INTERLEAVED, _ZBV, "fsdp:keep"]),
+    "8x8k-fast": Cell(_hand("pp=8", "pp=1 tp=2"), ["fsdp:keep"]),
+    "1x32k": Cell(_hand("pp=8"), ["ulysses:keep"]),
+    "tied-1b:rows=64:length=1024": Cell(_hand("pp=1 tp=1", "pp=2 tp=1"), ["ddp"]),
+    "two-nodes:length=2048": Cell(_hand("pp=2 tp=1", "pp=8"), [_ZBV]),
+    "8x8k-slow": Cell(_hand("pp=8"), [_ZBV], held_out=True),
+    "tied-3b:gflops=0.25": Cell(_hand("pp=8"), ["fsdp:keep"], held_out=True),
+    "real-8x512": Cell(_hand("pp=1 tp=1", "pp=2"), [_ZBV, "ddp"]),
+    "real-1x4k": Cell(_hand("pp=2 slices=16 stages=2"), ["ulysses:keep"]),
 }

@@ -101,6 +101,14 @@ def test_a_links_rate_and_latency_are_told_apart_whatever_one_timing_says(rate):
     assert max(sizes) <= 2**25 and 1.5 * max(sizes) / rate < 0.5
 
 
+@pytest.mark.parametrize(("length", "window"), [(64, None), (16, 9)])
+def test_packed_documents_cost_what_a_window_does(tmp_path, length, window):
+    (tmp_path / "ids.jsonl").write_text(200 * (json.dumps({"input_ids": [7] * length}) + "\n"))
+    keys = [f"data.train={tmp_path}/ids.jsonl", f"data.cache_dir={tmp_path}/cache", "data.seq_len=64"]
+    rates = Rates.assumed("cpu").for_rows(Inputs(Composer(TrainConfig).load(keys), None).rows())
+    assert (rates.window, rates.targets) == (window, 1 - 1 / length)
+
+
 def test_noise_does_not_make_a_larger_matmul_slower():
     assert device.rising([1, 4, 2, 5, 9, 8, 4]) == [1, 3, 3, 5, 7, 7, 7]
 

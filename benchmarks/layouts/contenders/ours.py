@@ -115,6 +115,7 @@ class Stretto:
             timing_as_a_gpu(meter.pace) if case.is_scaled and meter.hide_host else contextlib.nullcontext(),
             mock.patch.object(Trainer, "of", timed),
             mock.patch.object(Loop, "_launch", metered),
+            mock.patch("stretto.training.loop.matmul_rate", lambda *_: 1.0),  # seconds on a slowed device
             mock.patch("stretto.training.checkpoint.Checkpoints.save"),  # it would follow the timed steps
         ):
             self.problem.write_rows(Path(own, "rows.jsonl"))

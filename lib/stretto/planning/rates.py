@@ -1,5 +1,6 @@
 """How fast the devices compute and the links carry."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 from stretto.config.cluster import BUS_GBS, NETWORK_GBS, TFLOPS
+from stretto.data import Rows
 from stretto.nn.costs import ATTENTION_RATE
 from stretto.ops.matmul import matmul
 from stretto.runtime.meter import Moment
@@ -16,6 +18,8 @@ from stretto.runtime.meter import Moment
 UPDATE_BYTES = 4 + 30 + 4
 # From the A100 to the H100 and the RTX 4090, a card does about this many FLOPs while it moves one byte.
 FLOPS_PER_BYTE = 220
+SAMPLED_ROWS = 64
+NEARLY_WHOLE = 0.9  # a window over this share of a row counts as none
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Rates:
     shards: tuple[int, ...] = (1,)  # rising tensor-parallel sizes
     narrowed: tuple[float, ...] = (1.0,)  # the share of its rate that a matmul keeps at each
     targets: float = 1.0  # the share of the data's tokens that the head works on
+    window: int | None = None  # of attention, with which whole rows cost what the data's documents do
 
     @classmethod
     def assumed(cls, device: str, tflops: float | None = None) -> "Rates":
@@ -79,6 +84,15 @@ class Rates:
             name: replace(getattr(self, name), rate=gbs * 1e9) for name, gbs in given.items() if gbs
         }
         return replace(self, **links)
+
+    def for_rows(self, rows: Rows) -> "Rates":
+        """With what the data says about the cost of the head and of attention."""
+        seq_len, sample = rows.seq_len, range(0, len(rows), math.ceil(len(rows) / SAMPLED_ROWS))
+        squares = [int(rows.batch([index], 1).offsets.diff().square().sum()) for index in sample]
+        # A window of w leaves 1 - (1 - w / seq_len)^2 of a row's pairs.
+        share = 1 - math.sqrt(1 - sum(squares) / len(squares) / seq_len**2)
+        window = math.ceil(share * seq_len) if share < NEARLY_WHOLE else None
+        return replace(self, targets=rows.targets / (len(rows) * seq_len), window=window)
 
     def matmul_on(self, tokens: int, tp: int = 1) -> float:
         """With one of `tp` ranks' share of the weight. Below the smallest size, a matmul gets no shorter."""

@@ -76,8 +76,7 @@ def _summary(
     if not measured:
         details["assumed"] = _assumed(config, hardware, rates)
     if length:
-        rows = inputs.rows()
-        rates = replace(rates, targets=rows.targets / (len(rows) * rows.seq_len))
+        rates = rates.for_rows(inputs.rows())
     choice = choose_in(space, rates, kept)
     # The model refuses here what it would refuse in a real run.
     blueprint.build_on_meta(choice.plan.tp, **model_options(config, choice.model, choice.plan))

@@ -24,7 +24,7 @@ class Forecast:
         if min(self.recent) > FAR * self.predicted:
             cause = "Something else may be using a device or a link; profile=true shows where the time goes."
         elif max(self.recent) < self.predicted / FAR:
-            cause = "The prediction is for rows of one document, and short documents cost less attention."
+            cause = "Something else may have used a device or a link while they were timed."
         else:
             return None
         self.has_spoken, real = True, statistics.median(self.recent)
