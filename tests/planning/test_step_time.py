@@ -47,6 +47,11 @@ def test_one_device_takes_as_long_as_its_arithmetic():
     assert predicted(1, keys="lora.rank=8").seconds == pytest.approx(2 / 3 * alone(), 0.03)
 
 
+def test_short_documents_cost_what_a_window_does():
+    packed = predicted(1, rates=replace(ARITHMETIC, window=128)).seconds
+    assert packed == predicted(1, keys="model.window=128").seconds < alone()
+
+
 def test_the_fuller_rank_and_filler_rows_set_the_pace():
     assert predicted(1, tp=4).seconds == pytest.approx(alone() / 4)
     assert predicted(1, tp=3).seconds > 1.02 * alone() / 3

@@ -9,14 +9,15 @@ from stretto.config import TrainConfig
 from stretto.errors import StrettoError
 from stretto.planning.adaptation import choose_modules
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.candidate import most_frugal
+from stretto.planning.frugal import Frugal
 from stretto.planning.hardware import Hardware
+from stretto.planning.host_memory import host_memory
 from stretto.planning.layout import asked_keys
 from stretto.planning.overrides import overridden
 from stretto.planning.plan import model_options
 from stretto.planning.ranking import rank
 from stretto.planning.rates import Rates
-from stretto.planning.search import planning_rates
+from stretto.planning.search import last_resort, planning_rates
 from stretto.planning.space import Space
 
 MORE_RANKS = (2, 4, 8, 16, 32, 64)  # times as many
@@ -34,22 +35,20 @@ def advise(
 ) -> list[Advice]:
     """Other keys for the same job, and more ranks. What changes the job comes last, if no keys help."""
     space, rates = Space(config, blueprint, hardware), rates or Rates.assumed(hardware.device)
-    keys = other_keys(space, rates)
-    found = [Advice(keys, hardware.ranks)] if keys else []
-    if more := next(
-        (n * hardware.ranks for n in MORE_RANKS if _helps(space, rates, {}, n * hardware.ranks)), None
-    ):
-        found.append(Advice({}, more))
-    if not keys:
-        found += [
-            Advice(each, hardware.ranks) for each in (_lora(space, rates), _shorter(space, rates)) if each
-        ]
-    return found
+    keys, ranks = other_keys(space, rates), hardware.ranks
+    more = next((n * ranks for n in MORE_RANKS if _helps(space, rates, {}, n * ranks)), None)
+    found = [Advice(keys, ranks)] if keys else []
+    found += [Advice({}, more)] if more else []
+    other_jobs = () if keys else (_lora(space, rates), _shorter(space, rates))
+    return found + [Advice(overrides, ranks) for overrides in other_jobs if overrides]
 
 
 def has_room(space: Space, rates: Rates) -> bool:
     """If so, the layout that is chosen fits."""
-    return most_frugal(space, planning_rates(space, rates)).fits
+    found, on_host = Frugal(space, planning_rates(space, rates)).fitting(), space.hardware.host_memory
+    if found and found.plan.offload and on_host:
+        return sum(host_memory(found.model, found.plan).values()) <= on_host
+    return found is not None
 
 
 def other_keys(space: Space, rates: Rates, fixed: Collection[str] = ()) -> dict[str, Any] | None:
@@ -76,15 +75,12 @@ def _for_own_class(
     """The keys of the layout that it would get if it were the built-in model, as far as it accepts them."""
     try:
         trusted = space.having(changes, trusted=True)
-        layout = next(iter(rank(trusted, rates)), None) or most_frugal(trusted, rates)
-        space.blueprint.build_on_meta(
-            layout.plan.tp, **model_options(trusted.config, layout.model, layout.plan)
-        )
+        best = next(iter(rank(trusted, rates)), None) or last_resort(trusted, rates)
+        space.blueprint.build_on_meta(best.plan.tp, **model_options(trusted.config, best.model, best.plan))
     except StrettoError:
         return {}
-    # A pipeline chooses these for any class.
-    keys = layout.layout.overrides().keys() - {*fixed, "parallel.slices", "parallel.stages"}
-    return {key: value for key, value in layout.layout.overrides().items() if key in keys}
+    left_alone = {*fixed, "parallel.slices", "parallel.stages"}  # a pipeline chooses these for any class
+    return {key: value for key, value in best.layout.overrides().items() if key not in left_alone}
 
 
 def _helps(space: Space, rates: Rates, overrides: dict[str, Any], ranks: int | None = None) -> bool:
@@ -100,12 +96,8 @@ def _lora(space: Space, rates: Rates) -> dict[str, Any] | None:
         return None
     try:
         config = overridden(space.config, overrides)
-        lora = choose_modules(config, blueprint.architecture, blueprint.base())
-        return (
-            overrides
-            if has_room(Space(config, replace(blueprint, lora=lora), space.hardware), rates)
-            else None
-        )
+        adapted = replace(blueprint, lora=choose_modules(config, blueprint.architecture, blueprint.base()))
+        return overrides if has_room(Space(config, adapted, space.hardware), rates) else None
     except StrettoError:
         return None
 

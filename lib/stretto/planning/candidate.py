@@ -1,6 +1,5 @@
 """One layout of a job, with its memory and its time."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,12 +9,9 @@ from stretto.planning.layout import Layout
 from stretto.planning.pipeline import Staging
 from stretto.planning.plan import Plan
 from stretto.planning.rates import Rates
-from stretto.planning.sketch import least_bytes
 from stretto.planning.space import RECOMPUTE, Space
 from stretto.planning.step_time import StepTime, time_without_stages
 from stretto.planning.workload import Costs
-
-TRIED = 8  # of the layouts that may need the least memory, so many are worked out
 
 
 class Option(NamedTuple):
@@ -61,29 +57,3 @@ class Candidate:
 
     def _bytes(self, plan: Plan) -> float:
         return sum(memory(self.model, plan, self.seq_len).values())
-
-
-def most_frugal(space: Space, rates: Rates) -> Candidate:
-    """A layout that fits if any does, however slow. If none does, about the one that comes nearest."""
-    sketches: list[tuple[float, Layout, Costs | None]] = []
-    for layout in _smallest_layouts(space, rates):
-        if layout.is_staged:
-            costs = Costs(space.model(layout.tp), space.plan(layout), space.seq_len, rates)
-            sketches.append((least_bytes(costs), layout, costs))
-        else:
-            sketches.append((Candidate(space, layout, rates).memory, layout, None))
-    found: list[Candidate] = []
-    for floor, layout, known in sorted(sketches, key=lambda sketch: sketch[0])[:TRIED]:
-        if found and (found[-1].fits or floor > USABLE * space.hardware.memory):
-            break
-        found.append(Candidate(space, layout, rates, known))
-    return min(found, key=lambda candidate: candidate.memory)
-
-
-def _smallest_layouts(space: Space, rates: Rates) -> Iterator[Layout]:
-    """Of each mesh, with stages and without."""
-    for tp, pp in space.meshes:
-        for recompute in space.recomputations(tp, pp)[-2 if pp == 1 else -1 :]:
-            zero = max(space.zeros(tp, pp, recompute))
-            *_, smallest = space.sizes(space.simplest(tp, pp, recompute=recompute, zero=zero), rates)
-            yield from space.variants(smallest)[:2] if smallest.is_staged else [smallest]

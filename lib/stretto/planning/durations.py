@@ -22,6 +22,7 @@ HOST_EXCHANGE = 1.0
 HOST_MESSAGE = 0.2  # over Gloo, for each other rank of an exchange
 HOST_DEEPSPEED = 1.0  # its hooks
 DEEPSPEED_BYTES = 12  # that it moves for each value of a gradient, to widen it and put it in a bucket
+FP8_SPEEDUP = 1.18  # of the blocks' matmuls with their casts, over the bf16 that is measured
 STREAM_BACKWARD = 2.0  # elementwise kernels move so many times the bytes of their forward
 
 
@@ -40,6 +41,8 @@ class Durations(NamedTuple):
         values = _streamed_values(model, plan)
         for of_head in (matmuls, trained, values):
             of_head[-1] *= rates.targets
+        if plan.precision == "fp8":
+            matmuls[steps], trained[steps] = matmuls[steps] / FP8_SPEEDUP, trained[steps] / FP8_SPEEDUP
         per_multiply = units.tokens / [rates.matmul_on(tokens, plan.tp) for tokens in units.slice_tokens]
         in_matmuls, weights = np.outer(per_multiply, matmuls), np.outer(per_multiply, trained)
         in_attention = np.outer(units.pairs / rates.attention, attention)
@@ -88,7 +91,7 @@ def exchange_seconds(model: ModelFacts, plan: "Plan", units: UnitSizes, rates: R
 
 def horizon_of(model: ModelFacts, plan: "Plan", seq_len: int, rates: Rates) -> float:
     """For `split`. Slices of equal time make a row's first the largest, so others are of equal length."""
-    window = model.blueprint.architecture.window
+    window = window_of(model, rates)
     blocks = Arithmetic(*np.sum([part.arithmetic for part in model.parts if part.is_step], 0).tolist())
     if not plan.layout.is_staged:
         return blocks.horizon()  # the decoder's own
@@ -96,6 +99,11 @@ def horizon_of(model: ModelFacts, plan: "Plan", seq_len: int, rates: Rates) -> f
     if plan.pp == 1 or (window and 2 * window <= seq_len):
         return math.inf
     return blocks.horizon(rates.attention / max(rates.matmul))
+
+
+def window_of(model: ModelFacts, rates: Rates) -> int | None:
+    """How far back a token attends, as far as that decides its cost: by the model, or by the data."""
+    return min(filter(None, (model.blueprint.architecture.window, rates.window)), default=None)
 
 
 def _streamed_values(model: ModelFacts, plan: "Plan") -> np.ndarray:

@@ -1,6 +1,5 @@
 """What a job will cost in arithmetic and in memory, worked out without running it."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,11 +44,11 @@ def fits(model: ModelFacts, plan: Plan, seq_len: int) -> bool:
 def _deepspeed_buffers(model: ModelFacts, plan: Plan) -> float:
     """Bytes. It moves the embedding, a block or the head as a whole."""
     first, *steps, last = ((part.local_trained, part.local_frozen) for part in model.parts)
-    in_block = len(steps) // model.blueprint.architecture.layers or 1
-    units = [first, last, *(np.sum(block, 0) for block in itertools.batched(steps, in_block))]
-    # A gradient is widened before it is summed. Stage 3 holds the last unit, the running one and the next.
-    gathered = 3 * plan.dtype.itemsize * max(map(sum, units)) if plan.zero == 3 else 0
-    return float(4 * max(trained for trained, _ in units) + gathered)
+    blocks = np.array_split(np.array(steps), model.blueprint.architecture.layers)
+    units = np.array([first, last, *(block.sum(0) for block in blocks)])
+    # A gradient is widened before it is summed. Stage 3 holds two units, and a copy while it gathers one.
+    second, largest = np.sort(units.sum(1))[-2:]
+    return float(4 * units[:, 0].max() + (plan.zero == 3) * plan.dtype.itemsize * (2 * largest + second))
 
 
 def _activations(model: ModelFacts, plan: Plan, tokens: int) -> float:

@@ -87,6 +87,4 @@ class Hardware:
     @classmethod
     def described(cls, ranks: int, gpu_gib: float, per_node: int | None = None) -> "Hardware":
         """GPUs of which only the memory is known. They are taken to be Hopper cards, which refuse nothing."""
-        return cls(
-            "cuda", ranks, gpu_gib * GIB, (9, 0), node_size=per_node or usual_node(ranks)
-        )
+        return cls("cuda", ranks, gpu_gib * GIB, (9, 0), node_size=per_node or usual_node(ranks))

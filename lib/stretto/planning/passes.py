@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from stretto.overlap.balance import CHAIN, Turn, paces
-from stretto.planning.durations import Durations, exchange_seconds, horizon_of
+from stretto.planning.durations import Durations, exchange_seconds, horizon_of, window_of
 from stretto.planning.facts import ModelFacts
 from stretto.planning.rates import Rates
 from stretto.planning.unit_sizes import UnitSizes
@@ -33,7 +33,7 @@ class Passes:
 
     def __init__(self, model: ModelFacts, plan: "Plan", seq_len: int, rates: Rates) -> None:
         self.plan, horizon = plan, horizon_of(model, plan, seq_len, rates)
-        window = model.blueprint.architecture.window
+        window = window_of(model, rates)
         slices = UnitSizes.of(plan.micro_batch, plan.slices, 1, seq_len, window, horizon)
         queues = bool(plan.deferred_gradients and plan.exchange_overlap)
         self.durations = durations = Durations.of(model, plan, slices, rates, queues)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 
 from stretto.planning.candidate import Candidate
+from stretto.planning.durations import FP8_SPEEDUP
 from stretto.planning.footprint import USABLE
 from stretto.planning.layout import Layout
 from stretto.planning.pipeline import micro_batches_in_a_round
@@ -28,7 +29,7 @@ RUNNERS_UP = 3
 # none does.
 EFFORT, MOST_EFFORT = 25_000, 40_000
 CUTTING = 25_000  # the same for cutting stages
-UNEVEN = 0.1
+UNEVEN = 0.1  # about what uneven stages add to a step, if there are as many as parts
 
 
 def rank(space: Space, rates: Rates) -> list[Candidate]:
@@ -83,9 +84,10 @@ class _Queue:
         steps = [part.arithmetic for part in space.narrowest.parts if part.is_step]
         rows = math.ceil(space.config.train.global_batch * tp * pp / space.hardware.ranks)
         multiplies = sum(2 * step.matmuls + step.trained for step in steps) / tp
+        peak = max(rates.matmul) * max(rates.narrowed) * FP8_SPEEDUP
         # Four collectives a step, of at least a byte for each value.
         sent = 4 * len(steps) * space.blueprint.architecture.hidden_size * (1 - 1 / tp)
-        return rows * space.seq_len / pp * max(multiplies / max(rates.matmul) / 2, sent / rates.bus.rate)
+        return rows * space.seq_len / pp * max(multiplies / peak, sent / rates.bus.rate)
 
     def _open(self, tp: int, pp: int) -> None:
         space, recomputations = self.space, self.space.recomputations(tp, pp)

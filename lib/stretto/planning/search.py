@@ -5,9 +5,10 @@ from typing import Any
 
 from stretto.config import TrainConfig
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.candidate import Option, most_frugal
+from stretto.planning.candidate import Candidate, Option
 from stretto.planning.facts import ModelFacts
 from stretto.planning.footprint import USABLE
+from stretto.planning.frugal import Frugal
 from stretto.planning.hardware import Hardware
 from stretto.planning.layout import asked_keys
 from stretto.planning.plan import Plan
@@ -45,13 +46,13 @@ def choose_in(space: Space, rates: Rates, kept: dict[str, Any] | None = None) ->
         notes.append("your own class gets tensor parallelism, a pipeline or recomputation only if you ask")
     laid_out_for = planning_rates(space, rates)
     found = rank(space.having(kept) if kept else space, laid_out_for)
-    if kept and not found:
+    if kept and not (found and found[0].layout.overrides() == kept):
         return choose_in(space, rates)
     if kept:
         notes.append("kept from the run so far")
     elif laid_out_for is not rates and (len(space.meshes) > 1 or space.meshes[0][1] > 1):
         notes.append("for typical rates, so that runs with a given parallel.slices agree bit for bit on CPUs")
-    best, *others = found or [most_frugal(space, laid_out_for)]
+    best, *others = found or [last_resort(space, laid_out_for)]
     plan, option = best.finish()
     runners_up = [each.option for each in others]
     if laid_out_for is not rates:
@@ -66,8 +67,14 @@ def choose_in(space: Space, rates: Rates, kept: dict[str, Any] | None = None) ->
     return Choice(best.model, plan, rates, option, tuple(runners_up), tuple(chosen), tuple(notes))
 
 
+def last_resort(space: Space, rates: Rates) -> Candidate:
+    """For where ranking found nothing that fits, which it may also do by giving up."""
+    frugal = Frugal(space, rates)
+    return frugal.fitting() or frugal.nearest()
+
+
 def planning_rates(space: Space, rates: Rates) -> Rates:
     """Measured rates differ from run to run, and with them the rounding. A CPU's runs can do without that."""
     if space.hardware.device == "cpu" and space.config.parallel.slices != "auto":
-        return replace(Rates.assumed("cpu"), targets=rates.targets)
+        return replace(Rates.assumed("cpu"), targets=rates.targets, window=rates.window)
     return rates

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stretto.overlap.pipeline import Stage, Work, Workload
-from stretto.planning.durations import Durations, exchange_seconds, horizon_of
+from stretto.planning.durations import Durations, exchange_seconds, horizon_of, window_of
 from stretto.planning.facts import ModelFacts
 from stretto.planning.footprint import defers_in_stages
 from stretto.planning.rates import Rates
@@ -28,7 +28,7 @@ class Costs:
     ) -> None:
         self.model, self.plan, self.seq_len, self.rates = model, plan, seq_len, rates
         self.horizon = horizon or horizon_of(model, plan, seq_len, rates)
-        window = model.blueprint.architecture.window
+        window = window_of(model, rates)
         self.units = UnitSizes.of(plan.micro_batch, plan.slices, plan.tp, seq_len, window, self.horizon)
         self.compute = Durations.of(model, plan, self.units, rates, defers_in_stages(plan))
         self.exchange = exchange_seconds(model, plan, self.units, rates)[:, None]

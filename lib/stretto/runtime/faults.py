@@ -17,8 +17,9 @@ from typing import NoReturn
 from stretto.errors import StrettoError
 
 OUT_OF_MEMORY = (
-    "The GPU ran out of memory. Lower train.micro_batch, set train.recompute=cheap or full, or raise "
-    "parallel.tp or parallel.zero; the model and the batch stay the same. dry_run=true estimates what fits."
+    "The GPU ran out of memory. See that nothing else is using it, since the layout is chosen for all of it. "
+    "Otherwise lower train.micro_batch, or set train.recompute=cheap or full; the model and the batch stay "
+    "the same."
 )
 LOST_CONTACT = (
     "Lost contact with another rank: it died, its link is down, or it took longer than parallel.timeout. "

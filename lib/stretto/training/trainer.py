@@ -98,8 +98,7 @@ def _agreed_choice(space: Space, rows: Rows, resumes: bool, mesh: Mesh) -> Choic
     config, hardware = space.config, space.hardware
     kept, rates = on_first_rank(mesh, lambda: stored_plan(config, hardware)) if resumes else StoredPlan()
     if rates is None:
-        rates = measure_rates(config, space.blueprint.architecture, hardware, mesh)
-        rates = replace(rates, targets=rows.targets / (len(rows) * rows.seq_len))
+        rates = measure_rates(config, space.blueprint.architecture, hardware, mesh).for_rows(rows)
     return on_first_rank(mesh, lambda: choose_in(space, rates, kept))
 
 
