@@ -13,7 +13,8 @@ from benchmarks.runs import metrics
 from stretto import evaluate, generate, train
 from stretto.errors import StrettoError
 from stretto.nn import LanguageModel, VocabParallelHead
-from stretto.training import loop
+from stretto.planning.rates import Rates
+from stretto.training import loop, trainer
 from tests.ranks import DEVICE, assert_near
 
 COMMANDS = {"train": train.command, "evaluate": evaluate.command, "generate": generate.command}
@@ -37,8 +38,15 @@ SMALL = [
 ]
 
 
-def run(group, name, *overrides, signal_at=None):
-    """Returns what a command printed, with its refusal if any. `signal_at` is (rank, step, signal)."""
+def typical_rates(config, shape, hardware, mesh):
+    return Rates.assumed(hardware.device)
+
+
+def run(group, name, *overrides, signal_at=None, measure=typical_rates):
+    """Returns what a command printed, with its refusal if any. `signal_at` is (rank, step, signal).
+
+    Timing the hardware would take longer than most of these jobs do.
+    """
     rate = loop.learning_rate
 
     def rate_and_signal(config, step, steps):
@@ -49,6 +57,7 @@ def run(group, name, *overrides, signal_at=None):
     with (
         contextlib.redirect_stdout(io.StringIO()) as output,
         mock.patch.object(loop, "learning_rate", rate_and_signal),
+        mock.patch.object(trainer, "measure_rates", measure),
     ):
         try:
             COMMANDS[name]([*HERE, *map(str, overrides)])

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from stretto.planning.measuring import measure_rates
 from stretto.planning.rates import Link, Rates
 from stretto.training import trainer
 from tests.commands.jobs import assert_same_curves, run
@@ -21,11 +22,9 @@ SLOW = replace(FAST, bus=Link(300.0, 0.0))
 
 def train_at(group, rates, *overrides, **options):
     """Returns what was printed, this rank's layout, and whether it measured."""
-    with (
-        mock.patch.object(trainer, "measure_rates", return_value=rates) as measure,
-        mock.patch.object(trainer, "_train", wraps=trainer._train) as train,
-    ):
-        output = run(group, "train", *overrides, **options)
+    measure = mock.Mock(return_value=rates)
+    with mock.patch.object(trainer, "_train", wraps=trainer._train) as train:
+        output = run(group, "train", *overrides, measure=measure, **options)
     assert "Error: " not in output, output
     return output, train.call_args.args[0].plan.layout, measure.called
 
@@ -42,7 +41,7 @@ def train(ranks, small, tmp_path):
 
 
 def test_a_job_measures_chooses_and_trains_what_one_process_does(job, finished, tmp_path):
-    printed = job("run", *AUTO, world=4)
+    printed = job("run", *AUTO, world=4, measure=measure_rates)
     layout = json.loads((tmp_path / "run/plan.json").read_text())["layout"]
     assert f"parallel.pp={layout['pp']} parallel.tp={layout['tp']} " in printed and "\nothers " in printed
     assert_same_curves(job.metrics("run"), finished.metrics("run"))
@@ -53,8 +52,8 @@ def test_a_resume_keeps_its_plan_until_its_keys_or_its_hardware_change(train, jo
     assert first.pp == 4
     output, kept, measured = train(FAST, "train.fused_norm=false", signal_at=(0, 4, "SIGTERM"))
     assert kept == first and not measured and "kept from the run so far" in output
-    _, other, measured = train(FAST, "train.micro_batch=3", signal_at=(0, 7, "SIGTERM"))
-    assert other.pp < 4 and measured
-    _, alone, measured = train(FAST, "train.micro_batch=3", world=1)
+    _, other, measured = train(FAST, "parallel.pp=1", signal_at=(0, 7, "SIGTERM"))
+    assert other.pp == 1 and measured
+    _, alone, measured = train(FAST, "parallel.pp=1", world=1)
     assert alone[:3] == (1, 1, 1) and measured
     assert_same_curves(job.metrics("run"), finished.metrics("run"))

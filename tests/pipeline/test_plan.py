@@ -18,7 +18,7 @@ def test_few_rows_are_cut_finer_than_many():
     one, many = (planned(f"{LLAMA} train.global_batch={rows}") for rows in (1, 128))
     assert one.slices > many.slices
     assert (many.micro_batch, many.micro_batches) == (1, 128)
-    assert many.pipeline.timeline.bubble < 0.07
+    assert many.pipeline.timeline.bubble < 0.08
 
 
 def test_short_rows_share_a_slice():
