@@ -27,6 +27,7 @@ from stretto.runtime.meter import Moment
 from stretto.runtime.private import keep_gpu_busy
 
 WIDEST = {"cpu": 2048, "cuda": 8192}  # a wider matrix is no more efficient
+LONGEST_ROW = 8192  # on a longer one attention is no more efficient
 LONG = 0.06  # seconds; a matmul that takes so long is as efficient as any larger one
 SECONDS, ROUNDS = 1.5, (3, 7)  # the trials take turns for this long, within these counts
 GPU_REPEATS = 8  # its kernels are too short to time one by one
@@ -95,7 +96,7 @@ class _Bench:
         for tp in shards[1:]:
             inner = math.ceil(self.shape.ffn_size / tp)
             self._add(("tp", tp), self._matmuls(x[:typical], weight[:inner], total[:inner]))
-        self._add("attention", self._attention(tokens, ATTENTION_RATE * rate * 2 * LONG))
+        self._add("attention", self._attention(ATTENTION_RATE * rate * 2 * LONG))
         self._add("stream", self._stream(typical))
         self._add("host", _host())
         if self.device.type == "cpu":  # a GPU's kernel would have to be compiled, and only moves memory
@@ -161,25 +162,26 @@ class _Bench:
 
         return _Trial(run, 3 * len(x) * weight.numel())
 
-    def _attention(self, tokens: int, most: float) -> _Trial:
-        """On whole rows of about so many tokens in all, or on the start of one, with at most `most` work.
+    def _attention(self, most: float) -> _Trial:
+        """On whole rows, or on the start of one, with about `most` work at most.
 
-        A GPU needs many heads to be full. A CPU needs one a thread, and its rate depends on the length.
+        A GPU needs many heads to be full. A CPU needs one a thread, and its rate depends on the length. So
+        the length comes next, and then more heads and rows, beside which the call's own cost is small.
         """
         shape, cuda = self.shape, self.device.type == "cuda"
         assert shape.head_size and shape.kv_heads
         size, group = shape.head_size, shape.heads // shape.kv_heads
-        wanted = self.hidden // size if cuda else torch.get_num_threads()
-        kv_heads = min(math.ceil(max(wanted, 1) / group), shape.kv_heads)
-        width = kv_heads * group * size
-        per_pair = (1 + ATTENTION_BACKWARD) * width
-        longest = min(
-            math.sqrt(most / per_pair),
-            self.room / (4 * width),
-            self.assumed.tokens[-1] / 2 if cuda else math.inf,
+        wanted = max(self.hidden // size if cuda else torch.get_num_threads(), 1)
+        kv_heads, per_pair = (
+            min(math.ceil(wanted / group), shape.kv_heads),
+            (1 + ATTENTION_BACKWARD) * group * size,
         )
+        room = self.room / (4 * group * size)  # for so many tokens times KV heads
+        longest = min(math.sqrt(most / per_pair / kv_heads), room / kv_heads, LONGEST_ROW)
         length = min(self.seq_len, 2 ** int(math.log2(max(longest, 1))))
-        rows = max(int(min(tokens, longest**2 / length, self.room / (4 * width)) // length), 1)
+        copies = int(min(most / per_pair / length, room) // length)  # of one row for one KV head
+        kv_heads = max(kv_heads, min(copies, shape.kv_heads))
+        rows = max(min(copies // kv_heads, self.tokens[-1] // length), 1)
         q, k, v = (
             self._random(rows * length, heads, size).requires_grad_()
             for heads in (kv_heads * group, kv_heads, kv_heads)
@@ -190,7 +192,7 @@ class _Bench:
         def run() -> None:
             torch.autograd.grad(attention(q, k, v, packed.offsets, packed.bounds), (q, k, v), q)
 
-        return _Trial(run, per_pair * rows * length**2)
+        return _Trial(run, per_pair * kv_heads * rows * length**2)
 
     def _stream(self, tokens: int) -> _Trial:
         if self.device.type == "cuda":  # or it would all stay in the cache
