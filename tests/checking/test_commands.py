@@ -17,6 +17,7 @@ from stretto.comm.mesh import Mesh
 from stretto.config import TrainConfig
 from stretto.errors import StrettoError
 from stretto.overlap.gradients import WeightGradients
+from stretto.planning.facts import ModelFacts
 from tests.checking.tools import CPU, SMALL, InProcess, attention_gradient_off, job_of
 from tests.ranks import WORLD
 
@@ -60,7 +61,8 @@ def test_a_pretrained_model_needs_only_its_config(tmp_path):
     llama = {"model_type": "llama", "num_hidden_layers": 32, "max_position_embeddings": 1000, **sizes}
     (tmp_path / "config.json").write_text(json.dumps(llama))
     config = Composer(TrainConfig).load([f"model.pretrained={tmp_path}", "lora.rank=8", "data.seq_len=null"])
-    config, facts = survey.describe(config)
+    config, blueprint = survey.describe(config)
+    facts = ModelFacts.of(blueprint, 1)
     assert (config.data.seq_len, facts.blueprint.architecture.ffn_size) == (1000, 14336)
     assert 0 < facts.parameters.trained < facts.parameters.frozen / 100
 

@@ -154,7 +154,15 @@ def test_a_missing_wandb_is_named(job):
 )
 def test_presets_have_the_published_sizes(preset, parameters, capsys):
     train.command(
-        [f"model={preset}", "dry_run=true", "cluster.ranks=1024", "cluster.gpu_gib=141", "parallel.tp=8", "parallel.pp=1", "parallel.zero=1"]
+        [
+            f"model={preset}",
+            "dry_run=true",
+            "cluster.ranks=1024",
+            "cluster.gpu_gib=141",
+            "parallel.tp=8",
+            "parallel.pp=1",
+            "parallel.zero=1",
+        ]
     )
     output = capsys.readouterr().out
     assert f"{parameters:,} parameters" in output

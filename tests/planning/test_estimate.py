@@ -11,7 +11,7 @@ from stretto.comm.mesh import Mesh
 from stretto.config import TrainConfig
 from stretto.data import Batch, Loader
 from stretto.ops.cpu import matmul
-from stretto.planning.estimate import flops_per_token, memory
+from stretto.planning.estimate import fits_whole, flops_per_token, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.kernels import kernels_of
@@ -128,6 +128,12 @@ def test_the_bytes_for_each_parameter_on_eight_replicas(overrides, weights, grad
     needs = memory(facts, planned(overrides), 128)
     found = [needs[name] / facts.parameters.trained for name in ("weights", "gradients", "optimizer")]
     assert found == [weights, gradients, optimizer]
+
+
+@pytest.mark.parametrize(("zero", "gib", "expected"), [(3, 40, True), (3, 24, False), (1, 24, True)])
+def test_a_sample_at_stage_3_needs_room_for_all_weights(zero, gib, expected):
+    keys = f"model=llama-8b parallel.zero={zero}"
+    assert fits_whole(job(keys)[1], planned(keys, Hardware.described(8, gib))) == expected
 
 
 def test_activations_are_estimated_for_the_rows_that_run():

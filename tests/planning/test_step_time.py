@@ -103,6 +103,18 @@ def test_replicas_hide_their_traffic_behind_one_micro_batch():
     assert predicted(2, bus, plain, replicas=2, zero=1).replicas == pytest.approx(0.5 * alone())
 
 
+def test_replicas_hold_up_exchanges_that_need_most_of_the_same_link():
+    """The link has time for the weights beside a forward pass, but gives them half of it at once."""
+    layout = {"tp": 2, "replicas": 2, "zero": 1, "slices": 2, "micro_batch": 8}
+    bus = 8 * tp_bytes(2) / 2 / (0.8 * 8 * alone() / 2 / 3)
+    shared = predicted(16, bus, **layout).replicas
+    apart = predicted(
+        16, bus, per_node=2, rates=replace(ARITHMETIC, network=Link(2 * bus, 0.0)), **layout
+    ).replicas
+    gathering = 2 * parameters() / 2 / 2 / bus
+    assert apart + 0.3 * gathering < shared < apart + 2 * gathering
+
+
 def test_only_what_leaves_a_node_waits_for_the_network():
     rates = replace(ARITHMETIC, network=Link(1e8, 0.0))
     within, across = (predicted(2, rates=rates, per_node=n, tp=4, replicas=2, zero=1) for n in (8, 4))

@@ -155,11 +155,12 @@ def _with_short_schedule(config: TrainConfig, hardware: Hardware) -> TrainConfig
     )
 
 
-def _pinned(config: TrainConfig, layout: Layout) -> TrainConfig:
+def _pinned(config: TrainConfig, layout: Layout, with_sizes: bool) -> TrainConfig:
     """With the chosen layout. What a check cuts down, or changes by turning a pipeline off, stays open."""
     keys = layout.overrides()
-    if layout.is_staged:
-        keys = {key: keys[key] for key in ("parallel.pp", "parallel.tp", "train.recompute")}
+    if layout.is_staged or not with_sizes:
+        names = ["parallel.pp", "parallel.tp", "train.recompute", *["parallel.zero"] * (not layout.is_staged)]
+        keys = {name: keys[name] for name in names}
     return overridden(config, keys)
 
 
@@ -187,9 +188,12 @@ class Job:
         budget: Budget | None = None,
         layout: Layout | None = None,
     ) -> "Job":
-        """Without a `layout`, it has the one for typical rates: the links may be too broken to measure."""
-        layout = layout or choose_plan(asked, blueprint, hardware).plan.layout
-        config, facts = _pinned(asked, layout), ModelFacts.of(blueprint, layout.tp)
+        """Without a `layout`, it has the one for typical rates: the links may be too broken to measure.
+
+        A run may then choose other slices, so the check takes two, which overlap.
+        """
+        is_known, layout = layout is not None, layout or choose_plan(asked, blueprint, hardware).plan.layout
+        config, facts = _pinned(asked, layout, is_known), ModelFacts.of(blueprint, layout.tp)
         plans = {
             pp: _plan_of(overridden(config, {"parallel.pp": pp}), facts, hardware)
             for pp in dict.fromkeys([layout.pp, 1])

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stretto.planning import footprint
 from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import USABLE, backward_values, block_values, head_size, head_values, state
+from stretto.planning.footprint import USABLE, backward_values, block_values, head_size, head_values
 from stretto.planning.plan import Plan
 
 
@@ -31,14 +32,20 @@ def memory_by_rank(model: ModelFacts, plan: Plan, seq_len: int) -> Sequence[dict
     if plan.pipeline:
         return plan.pipeline.memory
     counts, values = model.parameters, _activations(model, plan, plan.micro_batch * seq_len)
-    needs = state(plan, counts.local_trained, counts.local_frozen) | {
-        "activations": plan.dtype.itemsize * values
-    }
+    needs = footprint.state(plan, counts.local_trained, counts.local_frozen)
+    needs["activations"] = plan.dtype.itemsize * values
     return [needs | {"buffers": _deepspeed_buffers(model, plan)} if plan.deepspeed else needs]
 
 
 def fits(model: ModelFacts, plan: Plan, seq_len: int) -> bool:
     return sum(memory(model, plan, seq_len).values()) <= USABLE * plan.hardware.memory
+
+
+def fits_whole(model: ModelFacts, plan: Plan) -> bool:
+    """Whether a rank has room between steps for all the weights that ZeRO stage 3 divides."""
+    trained, frozen = model.parameters.local_trained, model.parameters.local_frozen
+    needs = sum(footprint.state(plan, trained, frozen).values()) + plan.dtype.itemsize * (trained + frozen)
+    return plan.zero < 3 or needs <= USABLE * plan.hardware.memory
 
 
 def _deepspeed_buffers(model: ModelFacts, plan: Plan) -> float:

@@ -19,7 +19,7 @@ from stretto.planning.workload import Costs
 if TYPE_CHECKING:
     from stretto.planning.plan import Plan
 
-ENOUGH = 1.01  # memory that makes a step faster by less than this is not spent
+ENOUGH = 1.003  # memory that makes a step faster by less than this is not spent
 ROOMY = 3  # times the memory that its units in flight need, with which a pipeline surely lacks none
 PATIENCE = (0.0, 0.5)  # the scheduler is run with each, if the step is short
 # These bound the time and memory of planning. They count units times stages.

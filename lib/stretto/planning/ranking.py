@@ -23,7 +23,7 @@ from stretto.planning.space import Space
 from stretto.planning.step_time import least_without_stages
 from stretto.planning.workload import Costs
 
-TIE = 1.015  # predictions this close count as equal
+TIE = 1.01  # predictions this close count as equal
 RUNNERS_UP = 3
 # In simulated units times stages. Past the first, only meshes without a prediction go on, and past the second
 # none does.

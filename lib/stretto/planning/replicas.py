@@ -48,32 +48,49 @@ class Replicas:
 
     def least_wait(self, beside: float) -> float:
         """A floor on a step's waits, if the sum of the gradients has at most so many seconds `beside` it."""
-        plan, once = self.plan, self.route.seconds(float(self.reduced.sum()), 0)
-        gathering = (
-            plan.dtype.itemsize * once / plan.stages if plan.zero else 0.0
-        )  # the first stage's weights
-        return gathering + max(GRADIENT * once * (1 if plan.zero else 2) - beside, 0.0)
+        return self.gathering() / self.plan.stages + max(self.reducing() - beside, 0.0)
+
+    def delay_of_exchanges(self, seconds: float, usage: float) -> float:
+        """What a pass loses to traffic of so many `seconds`, if its exchanges need this share of the link.
+
+        Transfers that are under way together share a link evenly: over Gloo one to each other rank, and over
+        NCCL one for each group.
+        """
+        plan = self.plan
+        if self.route.is_far or not (usage and seconds):
+            return 0.0
+        share = 0.5 if plan.hardware.device == "cuda" else (plan.tp - 1) / (plan.tp + plan.replicas - 2)
+        speed = min(share / usage, 1) if plan.slices > 1 else 1 / (1 - usage + usage / share)
+        return seconds / (1 - speed * usage) * (1 - speed)
+
+    def gathering(self) -> float:
+        """The seconds for which the weights are under way once."""
+        return self.route.seconds(float(self._gathered().sum()), 0)
+
+    def reducing(self) -> float:
+        """The same for a backward pass that sums the gradients."""
+        return self.route.seconds(float(self._sent_in_backward().sum()), 0)
 
     def after_backward(self, ready: np.ndarray, end: float) -> float:
         """The wait for the sums of gradients that are `ready` at these times, in a pass with this `end`."""
-        plan, sizes = self.plan, GRADIENT * self.reduced
-        # An all-reduce is two collectives, and so is Gloo's own reduce-scatter.
-        sizes *= 2 if plan.zero == 0 or (plan.zero == 3 and self.blocks) else 1
-        if plan.zero == 3:  # backward gathers the weights again
-            sizes += plan.dtype.itemsize * (self.trained + self.frozen)
-        hidden = plan.reduction_overlap and not self.blocks
-        return self._wait(
-            sizes[::-1], end - np.maximum.accumulate(ready[::-1]), bool(hidden), last_first=True
-        )
+        hidden = bool(self.plan.reduction_overlap) and not self.blocks
+        slack = end - np.maximum.accumulate(ready[::-1])
+        return self._wait(self._sent_in_backward()[::-1], slack, hidden, last_first=True)
 
     def in_forward(self, needed: np.ndarray) -> float:
         """The wait for weights that are `needed` so long after a pass would start."""
+        hidden = bool(self.plan.gather_overlap) or (self.plan.zero == 3 and not self.blocks)
+        return self._wait(self._gathered(), needed, hidden, last_first=False)
+
+    def _gathered(self) -> np.ndarray:
         plan = self.plan
-        if plan.zero == 0:
-            return 0.0
-        sizes = plan.dtype.itemsize * (self.trained + self.frozen * (plan.zero == 3))
-        hidden = plan.gather_overlap or (plan.zero == 3 and not self.blocks)
-        return self._wait(sizes, needed, bool(hidden), last_first=False)
+        return plan.dtype.itemsize * (self.trained * (plan.zero > 0) + self.frozen * (plan.zero == 3))
+
+    def _sent_in_backward(self) -> np.ndarray:
+        zero = self.plan.zero
+        # An all-reduce is two collectives, and so is Gloo's own reduce-scatter. Stage 3 gathers again.
+        times = 2 if zero == 0 or (zero == 3 and self.blocks) else 1
+        return times * GRADIENT * self.reduced + (zero == 3) * self._gathered()
 
     def _wait(self, sizes: np.ndarray, slack: np.ndarray, hidden: bool, last_first: bool) -> float:
         """Buckets of these bytes travel in turn. `slack` is how much of the pass can run beside each part's.

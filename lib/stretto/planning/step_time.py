@@ -1,6 +1,6 @@
 """The predicted time of a step, and what it is spent on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from stretto.overlap.pipeline import Kind, Stage, Timeline
 from stretto.planning.facts import ModelFacts
 from stretto.planning.passes import Passes
 from stretto.planning.rates import Rates
-from stretto.planning.replicas import GRADIENT, Replicas
+from stretto.planning.replicas import Replicas
 
 if TYPE_CHECKING:
     from stretto.planning.plan import Plan
@@ -36,23 +36,32 @@ def time_without_stages(model: ModelFacts, plan: "Plan", seq_len: int, rates: Ra
     replicas = Replicas(model, plan, seq_len, rates, range(len(model.parts)))
     forward, _, backward, weights = (each.sum(0) for each in passes.durations)
     forward[-1], backward = forward[-1] + backward[-1] + weights[-1], np.append((backward + weights)[:-1], 0)
-    # Within a node, replicas get the link only while no exchange is using it.
-    taken = 0.0 if replicas.route.is_far else passes.on_link
-    in_forward, in_backward = max(first.forward - taken, 0), max(last.backward - taken, 0)
-    needed = (np.cumsum(forward) - forward) / forward.sum() * in_forward
-    ready = np.cumsum(backward[::-1])[::-1] / backward.sum() * in_backward
+    needed = (np.cumsum(forward) - forward) / forward.sum()
+    ready = np.cumsum(backward[::-1])[::-1] / backward.sum()
+
+    def waits(within: Callable[[float], float], traffic: float, length: float) -> float:
+        """Of a pass of this `length`. `within` gives the wait if the traffic has so much time beside it."""
+        # Within a node the exchanges use the same link. It has only so much room, and they get less of it.
+        taken = 0.0 if replicas.route.is_far else min(passes.on_link, length)
+        alone = within(length)
+        delay = replicas.delay_of_exchanges(max(traffic - alone, 0.0), taken / length)
+        return max(within(length - taken), alone + delay)
+
+    reducing = waits(
+        lambda end: replicas.after_backward(ready * end, end), replicas.reducing(), last.backward
+    )
+    gathering = waits(lambda end: replicas.in_forward(needed * end), replicas.gathering(), first.forward)
     # From ZeRO stage 2 on gradients travel in every micro-batch, and at stage 3 weights too.
-    waits = replicas.after_backward(ready, in_backward) * (plan.micro_batches if plan.zero >= 2 else 1)
-    waits += replicas.in_forward(needed) * (plan.micro_batches if plan.zero == 3 else 1)
-    return StepTime(passes.compute, max(seconds - passes.compute, 0.0), 0.0, waits, replicas.update())
+    count = plan.micro_batches
+    for_replicas = reducing * (count if plan.zero >= 2 else 1) + gathering * (count if plan.zero == 3 else 1)
+    return StepTime(passes.compute, max(seconds - passes.compute, 0.0), 0.0, for_replicas, replicas.update())
 
 
 def least_without_stages(model: ModelFacts, plan: "Plan", seq_len: int, rates: Rates) -> float:
     """A floor on those seconds, which takes no simulation."""
     passes = Passes(model, plan, seq_len, rates)
     replicas = Replicas(model, plan, seq_len, rates, range(len(model.parts)))
-    sending = replicas.route.seconds(GRADIENT * float(replicas.reduced.sum()), 0)
-    sending *= plan.micro_batches if plan.zero >= 2 else 1
+    sending = replicas.reducing() * (plan.micro_batches if plan.zero >= 2 else 1)
     return max(passes.compute, 2 * plan.micro_batches * passes.on_link, sending) + replicas.update()
 
 
@@ -65,10 +74,13 @@ def time_in_stages(
         plan.micro_batches * float(each.total.sum()) / plan.pp for each in (costs.compute, costs.durations)
     )
     first = last = update = 0.0
+    on_link = float(costs.exchange[:, 0] @ costs.units.slices) * (len(costs.model.parts) - 2)
+    usage = min(on_link / float(costs.durations.forward.sum()), 1)  # by the exchanges of forward actions
     for rank, (needed, ready) in enumerate(_moments(costs, stages, timeline)):
         parts = [part for stage in stages if stage.rank == rank for part in stage.parts]
         replicas = Replicas(costs.model, plan, costs.seq_len, costs.rates, parts)
-        first = max(first, replicas.in_forward(needed))
+        wait = replicas.in_forward(needed)
+        first = max(first, wait + replicas.delay_of_exchanges(max(replicas.gathering() - wait, 0.0), usage))
         last = max(last, replicas.after_backward(ready, timeline.seconds if timeline else 0.0))
         update = max(update, replicas.update())
     return StepTime(

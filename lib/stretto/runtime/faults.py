@@ -17,9 +17,10 @@ from typing import NoReturn
 from stretto.errors import StrettoError
 
 OUT_OF_MEMORY = (
-    "The GPU ran out of memory. See that nothing else is using it, since the layout is chosen for all of it. "
-    "Otherwise lower train.micro_batch, or set train.recompute=cheap or full; the model and the batch stay "
-    "the same."
+    "The GPU ran out of memory. See that nothing else is using it. Otherwise add the keys in the summary's "
+    "line `chosen`, so that the planner does not spend what you save, and then save some. "
+    "Lower train.micro_batch, set train.recompute=cheap or full, or raise parallel.pp or parallel.tp; "
+    "the model and the batch stay the same."
 )
 LOST_CONTACT = (
     "Lost contact with another rank: it died, its link is down, or it took longer than parallel.timeout. "

@@ -13,7 +13,7 @@ from stretto.config import TrainConfig
 from stretto.data import Loader, Rows, Tokenizer
 from stretto.errors import StrettoError
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.estimate import flops_per_token
+from stretto.planning.estimate import fits_whole, flops_per_token
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.kernels import kernels_of
@@ -48,9 +48,8 @@ def train(config: TrainConfig, prove: Proof | None = None) -> bool:
     """
     timeout = config.parallel.timeout
     with build_mesh(config.device, 1, timeout) as world:  # only to plan in
-        config.run_dir = gather(config.run_dir, world.control)[
-            0
-        ]  # a name with the time in it differs by rank
+        # A name with the time in it differs by rank.
+        config.run_dir = gather(config.run_dir, world.control)[0]
         trainer = Trainer.of(config, world)  # bad input is refused before the folder is touched
     with build_mesh(config.device, trainer.plan.tp, timeout, trainer.plan.pp) as mesh:
         trainer = replace(trainer, mesh=mesh)
@@ -208,7 +207,9 @@ class Trainer:
         prompt, shape = self.config.log.sample_prompt, self.blueprint.architecture
         ids = self.tokenizer.encode_prompt(prompt, self.tokenizer.has_chat_template)
         length = min(self.config.log.sample_tokens, shape.max_positions - len(ids))
-        if length > 0 and engine.generator is not None:
+        if length > 0 and not fits_whole(self.facts, self.plan):
+            announce("No sample: the weights do not fit one replica. Use stretto.generate with parallel.pp.")
+        elif length > 0 and engine.generator is not None:
             announce("Sample:")
             with engine.whole():
                 options = {"max_new_tokens": length, "temperature": 0.7, "seed": self.config.train.seed}
