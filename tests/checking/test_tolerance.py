@@ -61,9 +61,12 @@ def test_every_presets_widths_pass(preset):
 SEVENTY_B = ["model.hidden_size=8192", "model.ffn_size=28672", "model.heads=64", "model.layers=80"]
 
 
+PLAIN = ["parallel.pp=1", "train.recompute=none"]
+
+
 def job_on(ranks, gib, *overrides):
     config = Composer(TrainConfig).load(
-        ["model=llama-8b", "data.seq_len=4096", "train.micro_batch=2", *overrides]
+        ["model=llama-8b", "data.seq_len=4096", "train.micro_batch=2", *PLAIN, *overrides]
     )
     return Job.of(*describe(config), Hardware.described(ranks, gib))
 

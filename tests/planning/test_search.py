@@ -13,6 +13,7 @@ from stretto.planning.candidate import Candidate
 from stretto.planning.estimate import fits
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.layout import Layout
+from stretto.planning.overrides import as_typed
 from stretto.planning.ranking import TIE
 from stretto.planning.rates import Rates
 from stretto.planning.search import choose_in
@@ -25,7 +26,7 @@ PCIE, NVLINK = (Rates.assumed("cuda").with_links(bus, 3) for bus in (5, 300))
 
 
 def typed(overrides):
-    return " ".join(f"{key}={value}".lower() for key, value in overrides.items())
+    return " ".join(as_typed(overrides))
 
 
 def space_of(overrides, hardware):

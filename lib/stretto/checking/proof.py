@@ -18,6 +18,7 @@ from stretto.config import TrainConfig
 from stretto.data.store import cache
 from stretto.errors import StrettoError
 from stretto.planning.facts import ModelFacts
+from stretto.planning.overrides import as_typed
 from stretto.planning.plan import Plan
 from stretto.runtime.progress import announce
 
@@ -35,7 +36,7 @@ def prove(config: TrainConfig, facts: ModelFacts, plan: Plan, mesh: Mesh) -> Non
     with contextlib.closing(Workers(job.config, mesh.control)) as workers:
         rows = _run(job, workers)
     if failed := [row for row in rows if row.failed]:
-        layout = " ".join(f"{key}={value}" for key, value in plan.layout.overrides().items())
+        layout = " ".join(as_typed(plan.layout.overrides()))
         raise StrettoError(
             "A check of the fast paths fails on this machine, so the job stops before its first step.\n\n"
             f"{table(failed)}\n\n{verdict(rows, job)}\n"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from stretto.checking.checker import Row, overrides
 from stretto.checking.job import Job
 from stretto.planning.advice import has_room, other_keys
+from stretto.planning.overrides import as_typed
 from stretto.planning.rates import Rates
 from stretto.planning.space import Space
 
@@ -61,8 +62,7 @@ def _advice(words: list[str], job: Job | None) -> list[str]:
     if has_room(space, rates):
         return lines
     if changes := other_keys(space, rates, fixed=[word.partition("=")[0] for word in words]):
-        more = [f"{key}={str(value).lower()}" for key, value in changes.items()]
-        return [f"To turn off what failed and still fit, add: {' '.join(words + more)}"]
+        return [f"To turn off what failed and still fit, add: {' '.join(words + as_typed(changes))}"]
     return [*lines, "By the estimate, the job then needs more devices or shorter rows to fit."]
 
 

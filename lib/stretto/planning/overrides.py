@@ -14,6 +14,10 @@ def with_overrides(config: TrainConfig, overrides: Iterable[str]) -> TrainConfig
     return overridden(config, {key: _parse(text) for key, text in values.items()})
 
 
+def as_typed(overrides: dict[str, Any]) -> list[str]:
+    return [f"{key}={value}".lower() for key, value in overrides.items()]
+
+
 def _parse(text: str) -> Any:
     try:
         return json.loads(text)
