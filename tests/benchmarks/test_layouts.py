@@ -202,7 +202,7 @@ def test_planning_for_a_card_sees_what_would_be_reported_for_it():
     (here,) = make_plan(config, facts, roomy, rates=rates).pipeline.memory
     with planning_for(24):
         (seen,) = make_plan(config, facts, roomy, rates=rates).pipeline.memory
-    real = Case().real_bytes(Memory(sum(here.values()), 16 * held, 18 * held))
+    real = Case().real_bytes(Memory(sum(here.values()) - here["checkpoint"], 16 * held, 18 * held))
     assert sum(seen.values()) / card.memory == pytest.approx(real / (24 * 2**30))
 
 
