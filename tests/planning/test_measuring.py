@@ -119,6 +119,12 @@ def test_the_slowest_gpu_counts_and_a_disturbed_cpu_does_not():
         assert measuring._of_all(found, Hardware(kind, 3, GIB)).attention == expected
 
 
+def test_a_gpu_that_could_not_be_timed_does_not_stop_the_others():
+    failed = Rates.assumed("cuda")
+    timed = replace(failed, tokens=(256,), matmul=(1e12,), shards=(1, 2), narrowed=(1.0, 0.9))
+    assert measuring._of_all([timed, failed], Hardware("cuda", 2, GIB)) == timed
+
+
 def test_a_huge_model_is_timed_within_a_small_memory_and_draws_no_random_numbers():
     config, shape = config_and_shape("model=llama-70b model.layers=1 data.seq_len=8192")
     before = torch.get_rng_state()

@@ -26,6 +26,8 @@ def measure_rates(config: TrainConfig, shape: GPTConfig, hardware: Hardware, mes
 
 def _of_all(ranks: list[Rates], hardware: Hardware) -> Rates:
     """The slowest GPU sets the pace. But hosts are disturbed often, and that says nothing about the job."""
+    # A rank whose matmul failed has assumed rates, for other sizes.
+    ranks = [rank for rank in ranks if (rank.tokens, rank.shards) == (ranks[0].tokens, ranks[0].shards)]
     combine: Any = np.min if hardware.device == "cuda" else np.median
 
     def of(field: str, combine: Any = combine) -> Any:

@@ -25,9 +25,11 @@ from stretto.planning.precision import precision_on, weight_dtype
 from stretto.planning.rates import UPDATE_BYTES, Rates
 from stretto.runtime.meter import Moment
 from stretto.runtime.private import keep_gpu_busy
+from stretto.runtime.sizes import round_up
 
 WIDEST = {"cpu": 2048, "cuda": 8192}  # a wider matrix is no more efficient
 LONGEST_ROW = 8192  # on a longer one attention is no more efficient
+SHORTEST_SLICE = 128  # of queries, for attention's kernels to work in whole blocks
 LONG = 0.06  # seconds; a matmul that takes so long is as efficient as any larger one
 SECONDS, ROUNDS = 1.5, (3, 7)  # the trials take turns for this long, within these counts
 GPU_REPEATS = 8  # its kernels are too short to time one by one
@@ -163,7 +165,7 @@ class _Bench:
         return _Trial(run, 3 * len(x) * weight.numel())
 
     def _attention(self, most: float) -> _Trial:
-        """On whole rows, or on the start of one, with about `most` work at most.
+        """With about `most` work: on whole rows, or else on a slice from the middle of one.
 
         A GPU needs many heads to be full. A CPU needs one a thread, and its rate depends on the length. So
         the length comes next, and then more heads and rows, beside which the call's own cost is small.
@@ -172,27 +174,29 @@ class _Bench:
         assert shape.head_size and shape.kv_heads
         size, group = shape.head_size, shape.heads // shape.kv_heads
         wanted = max(self.hidden // size if cuda else torch.get_num_threads(), 1)
-        kv_heads, per_pair = (
-            min(math.ceil(wanted / group), shape.kv_heads),
-            (1 + ATTENTION_BACKWARD) * group * size,
-        )
+        kv_heads = min(math.ceil(wanted / group), shape.kv_heads)
         room = self.room / (4 * group * size)  # for so many tokens times KV heads
-        longest = min(math.sqrt(most / per_pair / kv_heads), room / kv_heads, LONGEST_ROW)
-        length = min(self.seq_len, 2 ** int(math.log2(max(longest, 1))))
-        copies = int(min(most / per_pair / length, room) // length)  # of one row for one KV head
-        kv_heads = max(kv_heads, min(copies, shape.kv_heads))
-        rows = max(min(copies // kv_heads, self.tokens[-1] // length), 1)
-        q, k, v = (
-            self._random(rows * length, heads, size).requires_grad_()
-            for heads in (kv_heads * group, kv_heads, kv_heads)
-        )
-        (packed,) = Packing.of(rows, length).cut([0, rows * length], self.device)
+        length = max(int(min(self.seq_len, LONGEST_ROW, room / kv_heads)), 1)
+        # One query's work for one KV head. It sees half of the row, and each key twice.
+        per_query = (1 + ATTENTION_BACKWARD) * group * size * length
+        queries = max(int(most / per_query), 1)  # for all heads
+        if queries < kv_heads * length:
+            count = min(round_up(queries // kv_heads + 1, SHORTEST_SLICE), length)
+            rows, start = 1, (length - count) // 2
+        else:
+            copies = int(min(queries, room) // length)
+            kv_heads = max(kv_heads, min(copies, shape.kv_heads))
+            rows, start = max(min(copies // kv_heads, self.tokens[-1] // length), 1), 0
+            count = rows * length
+        q = self._random(count, kv_heads * group, size).requires_grad_()
+        k, v = (self._random(start + count, kv_heads, size).requires_grad_() for _ in range(2))
+        (part,) = Packing.of(rows, length).cut([start, start + count], self.device)
 
         @torch.enable_grad()
         def run() -> None:
-            torch.autograd.grad(attention(q, k, v, packed.offsets, packed.bounds), (q, k, v), q)
+            torch.autograd.grad(attention(q, k, v, part.offsets, part.bounds), (q, k, v), q)
 
-        return _Trial(run, per_pair * kv_heads * rows * length**2)
+        return _Trial(run, per_query * kv_heads * count)
 
     def _stream(self, tokens: int) -> _Trial:
         if self.device.type == "cuda":  # or it would all stay in the cache
