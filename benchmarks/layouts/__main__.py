@@ -49,6 +49,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--count-host", action="store_true", help="give no credit for the host's time")
     parser.add_argument("--no-memory", action="store_true", help="skip the last step, which measures memory")
     parser.add_argument("--results", type=Path, default=Path("runs/layouts.jsonl"))
+    parser.add_argument("--missing", action="store_true", help="run only what the file does not hold")
     parser.add_argument("--report", action="store_true", help="run nothing, and print the tables")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)

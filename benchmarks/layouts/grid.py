@@ -22,8 +22,8 @@ def _hand(*layouts: str) -> list[str]:
 
 _ZBV, _INTERLEAVED = "pipeline:zbv:plain-head", "pipeline:interleaved-zb:plain-head"
 GRID = {
-    "8x8k": Cell(_hand("pp=8", "pp=2 tp=1"), [_INTERLEAVED, _ZBV, "fsdp:keep"]),
-    "8x8k-fast": Cell(_hand("pp=8", "pp=1 tp=2"), ["fsdp:keep"]),
+    "8x8k": Cell(_hand("pp=8"), [_INTERLEAVED, _ZBV, "fsdp:keep"]),
+    "8x8k-fast": Cell(_hand("pp=8"), ["fsdp:keep"]),
     "1x32k": Cell(_hand("pp=8"), ["ulysses:keep"]),
     "tied-1b:rows=64:length=1024": Cell(_hand("pp=1 tp=1", "pp=2 tp=1"), ["ddp"]),
     "two-nodes:length=2048": Cell(_hand("pp=2 tp=1", "pp=8"), [_ZBV]),

@@ -35,6 +35,8 @@ class Race:
         problem = Problem(case)
         rate = self._rate_by_ratio(problem) if case.wire_ratio else case.rate(case.link)
         for contender in contenders.chosen(name, options.contenders):
+            if options.missing and self._has_result(case, contender):
+                continue
             start = time.perf_counter()
             course, measurement = self._job(contender, problem, rate)
             wall = time.perf_counter() - start
@@ -47,6 +49,11 @@ class Race:
                 result.append_to(options.results)
                 outcome = f"{measurement.median:.2f} s a step" if measurement else course.note
                 print(f"{name}, {contender}: {outcome} (took {wall:.0f} s)", file=sys.stderr, flush=True)
+
+    def _has_result(self, case: Case, contender: str) -> bool:
+        wanted = case if contender.startswith("stretto") else case.on_any_card
+        stored = read_results(self.options.results) if dist.get_rank() == 0 else []
+        return any(gather(any((r.case, r.contender) == (wanted, contender) for r in stored), dist.group.WORLD))
 
     def _job(self, contender: str, problem: Problem, rate: float | None) -> tuple[Course, Measurement | None]:
         limit, options = functools.partial(self._limit, problem.case, rate), self.options

@@ -42,6 +42,7 @@ def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
         f"lora.rank={case.lora_rank}",
         f"device={case.device}",
         f"run_dir={folder / 'run'}",
+        "train.recompute=none",  # as the peers
         "train.seed=0",
         "log.sample_tokens=0",
         *overrides,
