@@ -53,7 +53,9 @@ class Race:
     def _has_result(self, case: Case, contender: str) -> bool:
         wanted = case if contender.startswith("stretto") else case.on_any_card
         stored = read_results(self.options.results) if dist.get_rank() == 0 else []
-        return any(gather(any((r.case, r.contender) == (wanted, contender) for r in stored), dist.group.WORLD))
+        return any(
+            gather(any((r.case, r.contender) == (wanted, contender) for r in stored), dist.group.WORLD)
+        )
 
     def _job(self, contender: str, problem: Problem, rate: float | None) -> tuple[Course, Measurement | None]:
         limit, options = functools.partial(self._limit, problem.case, rate), self.options

@@ -3,7 +3,6 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from stretto.config import TrainConfig
 from stretto.overlap.pipeline import Stage
@@ -15,6 +14,7 @@ from stretto.planning.hardware import Hardware
 from stretto.planning.host_memory import host_memory
 from stretto.planning.layout import Layout
 from stretto.planning.length import Length
+from stretto.planning.overrides import as_typed
 from stretto.planning.pipeline import PipelinePlan
 from stretto.planning.plan import Plan
 from stretto.planning.rates import Rates
@@ -72,11 +72,7 @@ def _hardware(hardware: Hardware, rates: Rates) -> str:
 def _chosen(choice: Choice) -> str:
     """As overrides, with which a job gets the same layout on any hardware."""
     overrides = {key: value for key, value in choice.best.layout.overrides().items() if key in choice.chosen}
-    return "\n".join(filter(None, [_wrapped(_typed(overrides), separator=""), *choice.notes]))
-
-
-def _typed(overrides: dict[str, Any]) -> list[str]:
-    return [f"{key}={value}".lower() for key, value in overrides.items()]
+    return "\n".join(filter(None, [_wrapped(as_typed(overrides), separator=""), *choice.notes]))
 
 
 def _runners_up(choice: Choice) -> str:
@@ -125,7 +121,7 @@ def _advice(config: TrainConfig, choice: Choice) -> str:
 
     def in_words(advice: Advice) -> str:
         ranks = f"cluster.ranks={advice.ranks}" if config.dry_run else f"{advice.ranks:,} ranks"
-        return " ".join([ranks] * (advice.ranks != hardware.ranks) + _typed(advice.overrides))
+        return " ".join([ranks] * (advice.ranks != hardware.ranks) + as_typed(advice.overrides))
 
     found = advise(config, choice.model.blueprint, hardware, choice.rates)
     if not found:
