@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from stretto.nn.costs import ATTENTION_BACKWARD, Arithmetic
+from stretto.nn.costs import ATTENTION_BACKWARD
 from stretto.planning.facts import ModelFacts
 from stretto.planning.footprint import local_widths
 from stretto.planning.rates import Rates
@@ -36,8 +36,8 @@ class Durations(NamedTuple):
 
     @classmethod
     def of(cls, model: ModelFacts, plan: "Plan", units: UnitSizes, rates: Rates, defers: bool) -> "Durations":
-        matmuls, trained, attention = np.array([part.local for part in model.parts], dtype=float).T
-        steps = np.array([part.is_step for part in model.parts])
+        matmuls, trained, attention = model.local_arithmetic.copy()
+        steps = model.kinds[0]
         values = _streamed_values(model, plan)
         for of_head in (matmuls, trained, values):
             of_head[-1] *= rates.targets
@@ -92,7 +92,7 @@ def exchange_seconds(model: ModelFacts, plan: "Plan", units: UnitSizes, rates: R
 def horizon_of(model: ModelFacts, plan: "Plan", seq_len: int, rates: Rates) -> float:
     """For `split`. Slices of equal time make a row's first the largest, so others are of equal length."""
     window = window_of(model, rates)
-    blocks = Arithmetic(*np.sum([part.arithmetic for part in model.parts if part.is_step], 0).tolist())
+    blocks = model.in_steps
     if not plan.layout.is_staged:
         return blocks.horizon()  # the decoder's own
     # One rank waits for no other. And past a short window, a token costs the same wherever it stands.
@@ -116,12 +116,10 @@ def _streamed_values(model: ModelFacts, plan: "Plan") -> np.ndarray:
         residual += 2 * shape.hidden_size
     by_head = (shape.positions == "rope") * (2 if fused else 8) + shape.qk_norm * (0 if fused else 4)
     activation = 2 + shape.gated * (1 if fused else 3)
-    values = [
-        residual + part.attends * by_head * (q + kv) + part.feeds * activation * shape.ffn_size / plan.tp
-        for part in model.parts
-    ]
+    _, attends, feeds = model.kinds
+    values = residual + attends * by_head * (q + kv) + feeds * activation * shape.ffn_size / plan.tp
     values[-1] += (1 if plan.triton else 3) * shape.vocab_size / plan.tp
-    return np.array(values)
+    return values
 
 
 def _launches_of_exchange(plan: "Plan") -> float:

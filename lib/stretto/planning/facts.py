@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 from torch import Tensor, nn
 
 from stretto.models.language_model import LanguageModel
@@ -109,6 +110,21 @@ class ModelFacts:
     default_slices: int  # how many slices it runs unless it is given a count
     parts: tuple[PartFacts, ...]  # between which a pipeline can be cut
     unstageable: str | None = None  # why it cannot; the parts are then the built-in model's of that shape
+
+    @cached_property
+    def local_arithmetic(self) -> np.ndarray:
+        """`[3, parts]`, for the fields of `Arithmetic`. A search reads it for each of hundreds of layouts."""
+        return np.array([part.local for part in self.parts], dtype=float).T
+
+    @cached_property
+    def kinds(self) -> np.ndarray:
+        """`[3, parts]`: whether each is a step, attends, and has a feed-forward network."""
+        return np.array([(part.is_step, part.attends, part.feeds) for part in self.parts]).T
+
+    @cached_property
+    def in_steps(self) -> Arithmetic:
+        """Of all blocks together."""
+        return Arithmetic(*np.sum([part.arithmetic for part in self.parts if part.is_step], 0).tolist())
 
     @classmethod
     def of(cls, blueprint: Blueprint, tp: int) -> "ModelFacts":

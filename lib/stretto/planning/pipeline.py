@@ -174,11 +174,11 @@ class Staging:
             self.units = units
             return self.time().seconds
 
+        # A simulation that never reaches the steady state would miss a shortage.
+        if min(3 * self.steady, self.in_round) * self._size(self.one) > LONG:
+            return math.inf
         enough, ladder = ENOUGH * seconds(math.inf), [0.0, *(1.7**n for n in range(14)), math.inf]
-        rung = bisect.bisect(ladder[:-1], False, key=lambda units: seconds(units) <= enough)
-        # A simulation that never reaches the steady state may miss a shortage.
-        is_sure = min(3 * self.steady, self.in_round) * self._size(self.one) <= LONG
-        return ladder[min(rung + (not is_sure), len(ladder) - 1)]
+        return ladder[bisect.bisect(ladder[:-1], False, key=lambda units: seconds(units) <= enough)]
 
     def _settle(self, stages: Sequence[Stage]) -> None:
         self.stages, self.one = stages, self.costs.workload(stages, 1)

@@ -28,7 +28,7 @@ RUNNERS_UP = 3
 # In simulated units times stages. Past the first, only meshes without a prediction go on, and past the second
 # none does.
 EFFORT, MOST_EFFORT = 25_000, 40_000
-CUTTING = 25_000  # the same for cutting stages
+CUTTING = 15_000  # the same for cutting stages
 UNEVEN = 0.1  # about what uneven stages add to a step, if there are as many as parts
 
 
@@ -60,7 +60,7 @@ class _Queue:
     def run(self) -> dict[tuple[int, int], list[Candidate]]:
         for tp, pp in self.space.meshes:
             self._push(self._floor_of_mesh(tp, pp), (tp, pp), partial(self._open, tp, pp))
-        while self.heap and self.effort < MOST_EFFORT and (self.has_fit or self.cutting < 2 * CUTTING):
+        while self.heap and self.effort < MOST_EFFORT and (self.has_fit or self.cutting < 3 * CUTTING):
             _, _, floor, mesh, go_on = heapq.heappop(self.heap)
             if self._may_matter(floor, mesh):
                 go_on()
@@ -81,12 +81,12 @@ class _Queue:
     def _floor_of_mesh(self, tp: int, pp: int) -> float:
         """By its matmuls or its exchanges alone, and before the model is built for it."""
         space, rates = self.space, self.rates
-        steps = [part.arithmetic for part in space.narrowest.parts if part.is_step]
+        blocks, steps = space.narrowest.in_steps, len(space.narrowest.parts) - 2
         rows = math.ceil(space.config.train.global_batch * tp * pp / space.hardware.ranks)
-        multiplies = sum(2 * step.matmuls + step.trained for step in steps) / tp
+        multiplies = (2 * blocks.matmuls + blocks.trained) / tp
         peak = max(rates.matmul) * max(rates.narrowed) * FP8_SPEEDUP
         # Four collectives a step, of at least a byte for each value.
-        sent = 4 * len(steps) * space.blueprint.architecture.hidden_size * (1 - 1 / tp)
+        sent = 4 * steps * space.blueprint.architecture.hidden_size * (1 - 1 / tp)
         return rows * space.seq_len / pp * max(multiplies / peak, sent / rates.bus.rate)
 
     def _open(self, tp: int, pp: int) -> None:

@@ -30,7 +30,7 @@ class StageMemory:
         self.activations = self._kept_by_steps(plan.recompute)
         self.factors = self.size * np.array([part.factors for part in model.parts])
         keys = footprint.local_widths(self.shape, plan.tp)[1]
-        self.history = self.size * 2 * keys * np.array([part.attends for part in model.parts])
+        self.history = self.size * 2 * keys * model.kinds[1]
         self.history_gradients = self.history * 4 / self.size  # in fp32
 
     def least_by_part(self) -> np.ndarray:
