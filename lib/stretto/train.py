@@ -8,14 +8,16 @@ from stretto.config import TrainConfig
 
 
 def work(config: TrainConfig) -> float | bool | None:
+    if config.dry_run:
+        from stretto.training.dry_run import dry_run
+
+        dry_run(config)
+        return None
+
     from stretto.checking.proof import prove
-    from stretto.training.dry_run import dry_run
     from stretto.training.outcome import final_loss
     from stretto.training.trainer import train
 
-    if config.dry_run:
-        dry_run(config)
-        return None
     return final_loss(config.run_dir) if train(config, prove) else False
 
 
