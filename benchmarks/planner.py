@@ -124,7 +124,7 @@ def main() -> None:
     )
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--caps", nargs="+", type=float, default=[3.0, 2.5, 2.0], help="GiB for each rank")
+    parser.add_argument("--caps", nargs="+", type=float, default=[2.6, 2.2, 1.8], help="GiB for each rank")
     options = parser.parse_args()
     for part in options.parts:
         print(parts[part](options), end="\n\n", flush=True)

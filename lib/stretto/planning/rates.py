@@ -73,9 +73,9 @@ class Rates:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Rates":
         """The inverse of `asdict`."""
-        values = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
-        links: dict[str, Any] = {key: Link(**stored[key]) for key in ("bus", "network")}
-        return cls(**values | links)
+        values: dict[str, Any] = {key: Link(**stored[key]) for key in ("bus", "network")}
+        values |= {key: tuple(value) for key, value in stored.items() if isinstance(value, list)}
+        return cls(**stored | values)
 
     def with_links(self, bus_gbs: float | None, network_gbs: float | None) -> "Rates":
         """With those rates that are given."""
