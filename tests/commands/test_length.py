@@ -15,6 +15,7 @@ from stretto.config.training import StepConfig
 from stretto.data import Rows
 from stretto.errors import StrettoError
 from stretto.planning.length import Length, with_length
+from stretto.planning.rates import Rates
 from stretto.training import loop
 from stretto.training.checkpoint import read_weights
 from tests.commands.conftest import write_sums
@@ -28,8 +29,10 @@ RELEASED = Path(__file__).parent / "released-run"
 def seen():
     """The rows that jobs in this process have put into batches, in order."""
     indices, batch = [], Rows.batch
-    with mock.patch.object(
-        Rows, "batch", lambda rows, i, n: indices.extend(map(int, i)) or batch(rows, i, n)
+    # The planner reads a sample of the rows too, but trains on none.
+    with (
+        mock.patch.object(Rates, "for_rows", lambda rates, rows: rates),
+        mock.patch.object(Rows, "batch", lambda rows, i, n: indices.extend(map(int, i)) or batch(rows, i, n)),
     ):
         yield indices
 
