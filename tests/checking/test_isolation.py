@@ -50,15 +50,14 @@ def on_triton(bench):
 
 
 def survive(group, job):
-    control = dist.new_group([0, 1], backend="gloo", use_local_synchronization=True)
-    workers = Workers(job.config, control)
+    # Not a new group: torch names groups by a count, which would then differ among the pool's ranks.
+    workers = Workers(job.config, group)
     checker = Checker(job, workers)
     checker.run(
         [planted("attention: packed", crash), planted("AdamW", on_triton), BY_NAME["engine: stage 0"]]
     )
     last = workers.process.process
     checker.run([planted("side stream", hang, patience=0.01)])
-    dist.destroy_process_group(control)
     return checker.rows, last.poll()
 
 
