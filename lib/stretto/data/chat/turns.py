@@ -6,7 +6,6 @@ An answer is what the template adds to the prompt that generation would have bee
 
 import datetime
 from functools import cached_property, lru_cache, partial
-from os.path import commonprefix
 from typing import Any
 
 from stretto.data.chat.dialect import (
@@ -28,6 +27,7 @@ from stretto.data.records.messages import REASONING, Message, is_blank
 from stretto.data.records.tools import Tool, wrapped
 from stretto.data.records.values import MAX_RECORD, is_empty, too_deep
 from stretto.errors import StrettoError
+from stretto.runtime.strings import common_prefix
 
 BUILDS = 2**14  # how many builds of conversation are remembered as checked
 FRAMES = 2**8  # how many orders of roles have their frame remembered
@@ -226,11 +226,11 @@ class ChatTemplate:
         # the prompt has a lead-in that transcripts lack (an opened <think>). A bare exchange shows which.
         bare_prompt = render([QUESTION], tools, True, thinking)
         bare = render([QUESTION, message], tools, False, thinking)
-        shared = len(commonprefix([bare_prompt, bare]))  # noqa: RUF071 (these are not paths)
+        shared = len(common_prefix([bare_prompt, bare]))
         if QUESTION["content"] in bare_prompt[shared:]:
             if tools:  # some write the tools only before an unanswered question
                 bare_prompt, bare = render([QUESTION], None, True), render([QUESTION, message], None)
-                shared = len(commonprefix([bare_prompt, bare]))  # noqa: RUF071
+                shared = len(common_prefix([bare_prompt, bare]))
             if QUESTION["content"] in bare_prompt[shared:]:
                 raise StrettoError(
                     "The tokenizer's chat template writes a question differently once it is answered, so the "

@@ -6,10 +6,11 @@ add up to the text, and then their lengths tell the same.
 
 import array
 import re
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
+
+from stretto.runtime.strings import common_prefix
 
 type Spans = list[tuple[int, int]]  # ranges of characters, in order
 type Targets = tuple[np.ndarray, np.ndarray]  # ids, and for each whether it is a target
@@ -103,7 +104,7 @@ class Speller:
 
         A tokenizer begins afresh at an added token, unless that token depends on what stands before it.
         """
-        common = commonprefix(texts)  # noqa: RUF071 (these are not paths)
+        common = common_prefix(texts)
         cuts = [
             common.rfind(token.content)
             for token in self._added
