@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stretto.planning.estimate import memory
-from stretto.planning.footprint import USABLE
 from stretto.planning.layout import Layout
 from stretto.planning.pipeline import Staging
 from stretto.planning.plan import Plan
@@ -29,7 +28,7 @@ class Candidate:
         if layout.is_staged:
             self.staging = Staging(costs or Costs(self.model, self.plan, self.seq_len, rates))
         self.memory = self.staging.least if self.staging else self._bytes(self.plan)
-        self.fits = self.memory <= USABLE * space.hardware.memory
+        self.fits = self.memory <= space.hardware.usable
 
     @cached_property
     def option(self) -> Option:

@@ -6,7 +6,7 @@ import numpy as np
 
 from stretto.planning import footprint
 from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import USABLE, backward_values, block_values, head_size, head_values
+from stretto.planning.footprint import backward_values, block_values, head_size, head_values
 from stretto.planning.plan import Plan
 
 
@@ -38,14 +38,14 @@ def memory_by_rank(model: ModelFacts, plan: Plan, seq_len: int) -> Sequence[dict
 
 
 def fits(model: ModelFacts, plan: Plan, seq_len: int) -> bool:
-    return sum(memory(model, plan, seq_len).values()) <= USABLE * plan.hardware.memory
+    return sum(memory(model, plan, seq_len).values()) <= plan.hardware.usable
 
 
 def fits_whole(model: ModelFacts, plan: Plan) -> bool:
     """Whether a rank has room between steps for all the weights that ZeRO stage 3 divides."""
     trained, frozen = model.parameters.local_trained, model.parameters.local_frozen
     needs = sum(footprint.state(plan, trained, frozen).values()) + plan.dtype.itemsize * (trained + frozen)
-    return plan.zero < 3 or needs <= USABLE * plan.hardware.memory
+    return plan.zero < 3 or needs <= plan.hardware.usable
 
 
 def _deepspeed_buffers(model: ModelFacts, plan: Plan) -> float:

@@ -14,8 +14,6 @@ from stretto.planning.facts import ModelFacts
 if TYPE_CHECKING:  # making a plan needs these figures
     from stretto.planning.plan import Plan
 
-USABLE = 0.9  # of a device's memory; the rest goes to the driver, NCCL and fragmentation
-
 
 def state(plan: "Plan", trained: float, frozen: float) -> dict[str, float]:
     """Bytes for so many local parameters, by what they hold."""

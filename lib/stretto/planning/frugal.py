@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from stretto.planning.candidate import Candidate
-from stretto.planning.footprint import USABLE
 from stretto.planning.layout import Layout
 from stretto.planning.rates import Rates
 from stretto.planning.sketch import least_bytes
@@ -16,7 +15,7 @@ LIKELY = 0.8  # a pipeline whose floor is under this share of the room will prob
 
 class Frugal:
     def __init__(self, space: Space, rates: Rates) -> None:
-        self.space, self.rates, self.room = space, rates, USABLE * space.hardware.memory
+        self.space, self.rates, self.room = space, rates, space.hardware.usable
         self.floors = {layout: self._floor(layout) for layout in self._layouts()}  # in bytes
 
     def fitting(self) -> Candidate | None:

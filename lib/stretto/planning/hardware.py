@@ -16,6 +16,7 @@ from stretto.runtime.meter import device_memory
 from stretto.runtime.toolchain import missing_tool
 
 GIB = 2**30
+USABLE = 0.9  # of a device's memory; the rest goes to the driver, NCCL and fragmentation
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Hardware:
     others: frozenset[tuple[int, int]] = frozenset()  # higher capabilities, where the ranks' cards differ
     node_size: int | None = None  # neighbouring ranks that share a node; None is all
     host_memory: float | None = None  # bytes of a node, if they are known
+
+    @property
+    def usable(self) -> float:
+        """The bytes that a rank's tensors may take."""
+        return USABLE * self.memory
 
     @property
     def per_node(self) -> int:

@@ -12,7 +12,7 @@ from stretto.errors import StrettoError
 from stretto.nn.costs import ATTENTION_RATE
 from stretto.overlap.pipeline import Stage, cut_stages
 from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import USABLE, local_widths
+from stretto.planning.footprint import local_widths
 from stretto.planning.hardware import Hardware
 from stretto.planning.layout import choose_slices
 from stretto.planning.pipeline import require_enough_parts
@@ -33,7 +33,7 @@ class ForwardPlanner:
     ) -> None:
         self.model, self.parallel, self.shape = model, parallel, model.blueprint.architecture
         self.pp = parallel.least_pp
-        self.rates, self.room = Rates.assumed(hardware.device), USABLE * hardware.memory
+        self.rates, self.room = Rates.assumed(hardware.device), hardware.usable
         self.matmuls = np.array([part.arithmetic.matmuls for part in model.parts], dtype=float)
         self.attention = np.array([part.arithmetic.attention for part in model.parts], dtype=float)
         # In bytes; keys and values are for each token.

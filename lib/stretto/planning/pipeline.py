@@ -10,7 +10,6 @@ from stretto.errors import StrettoError
 from stretto.models.pipeline import require_apart
 from stretto.overlap.pipeline import Kind, Stage, Timeline, Workload, cut_stages, schedule
 from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import USABLE
 from stretto.planning.rates import Rates
 from stretto.planning.sketch import SPARE, Sketch
 from stretto.planning.step_time import StepTime, time_in_stages
@@ -80,7 +79,7 @@ class Staging:
 
     def __init__(self, costs: Costs, stages: Sequence[Stage] | None = None) -> None:
         self.costs, self.sketch, self.ranks = costs, Sketch(costs), range(costs.plan.pp)
-        self.usable = room = USABLE * costs.plan.hardware.memory
+        self.usable = room = costs.plan.hardware.usable
         self.effort = 0  # so far, in simulated units times stages
         self.units = math.inf
         if stages:

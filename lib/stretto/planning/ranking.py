@@ -14,7 +14,6 @@ from functools import partial
 
 from stretto.planning.candidate import Candidate
 from stretto.planning.durations import FP8_SPEEDUP
-from stretto.planning.footprint import USABLE
 from stretto.planning.layout import Layout
 from stretto.planning.pipeline import micro_batches_in_a_round
 from stretto.planning.rates import Rates
@@ -51,7 +50,7 @@ def _seconds(candidate: Candidate) -> float:
 
 class _Queue:
     def __init__(self, space: Space, rates: Rates) -> None:
-        self.space, self.rates, self.room = space, rates, USABLE * space.hardware.memory
+        self.space, self.rates, self.room = space, rates, space.hardware.usable
         self.heap: list[tuple[float, int, float, tuple[int, int], Callable[[], None]]] = []
         self.order, self.effort, self.cutting, self.has_fit = itertools.count(), 0.0, 0.0, False
         self.found: dict[tuple[int, int], list[Candidate]] = defaultdict(list)  # by tp and pp

@@ -7,7 +7,6 @@ from stretto.config import TrainConfig
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.candidate import Candidate, Option
 from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import USABLE
 from stretto.planning.frugal import Frugal
 from stretto.planning.hardware import Hardware
 from stretto.planning.layout import asked_keys
@@ -29,7 +28,7 @@ class Choice:
 
     @property
     def fits(self) -> bool:
-        return self.best.memory <= USABLE * self.plan.hardware.memory
+        return self.best.memory <= self.plan.hardware.usable
 
 
 def choose_plan(

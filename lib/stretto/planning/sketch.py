@@ -3,7 +3,6 @@
 import numpy as np
 
 from stretto.overlap.pipeline.actions import QUEUEING
-from stretto.planning.footprint import USABLE
 from stretto.planning.replicas import Replicas
 from stretto.planning.traffic import nodes_of_stages
 from stretto.planning.workload import Costs
@@ -64,7 +63,7 @@ class Sketch:
         if plan.recompute == "slice":  # what is in flight is small
             return 0.0
         for_token = float(costs.activations.sum()) / plan.pp
-        free = USABLE * plan.hardware.memory - float(costs.least_bytes_by_part.sum()) / plan.pp
+        free = plan.hardware.usable - float(costs.least_bytes_by_part.sum()) / plan.pp
         budget = costs.units.longest_chain * for_token + SPARE * max(free, 0)
         # A rank's stages hold a unit for half of its trip on average.
         return float(costs.units.tokens @ trips) / 2 * QUEUEING * for_token / budget
