@@ -1,8 +1,8 @@
 """The `model.*` and `lora.*` keys."""
 
 import re
-from dataclasses import MISSING, Field, dataclass, fields, is_dataclass, make_dataclass
-from typing import Any, get_args, get_type_hints
+from dataclasses import MISSING, Field, dataclass, fields, make_dataclass
+from typing import Any, get_type_hints
 
 from stretto.config.checks import at_least
 from stretto.data.config import Texts
@@ -25,7 +25,7 @@ def _nullable(argument: Field[Any]) -> tuple[str, Any, Any]:
         explanation += f"; null is {str(argument.default).lower()}"
     hint = get_type_hints(GPTConfig)[argument.name]
     # A nested dataclass stays the plain mapping that a preset or the command line gives.
-    kind = Any if any(map(is_dataclass, get_args(hint))) else hint | None
+    kind = Any if argument.name in ("rope_scaling", "layer_specs") else hint | None
     return argument.name, kind, option(None, explanation)
 
 

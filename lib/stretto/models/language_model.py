@@ -9,53 +9,18 @@ from torch import Tensor, nn
 from stretto.comm import Group, GroupLike, Partial
 from stretto.errors import StrettoError, require_choice
 from stretto.models import decoding
+from stretto.models.building import build_block, build_norm
 from stretto.models.config import GPTConfig
 from stretto.models.inputs import Inputs, StaticShapes, Targets, next_tokens
-from stretto.nn.blocks import DecoderBlock, DecoderBlockBase, DecoderBlockJ
 from stretto.nn.builtin import builtin
 from stretto.nn.decoder import ParallelContextDecoder
 from stretto.nn.linear import ParallelLinear
-from stretto.nn.norm import LayerNorm, RMSNorm
-from stretto.nn.rotary import Rotary
-from stretto.nn.sublayers import Attention, FeedForward
 from stretto.nn.vocabulary import IGNORED, VocabParallelEmbedding, VocabParallelHead, check_ids
 from stretto.ops.cross_entropy import GradientSum
 from stretto.overlap import Packing, Slice
 from stretto.overlap.gradients import WeightGradients
 from stretto.overlap.slices import Offsets, upload
 from stretto.runtime.private import is_tracing, never_compiled
-
-
-def _norm(config: GPTConfig, **factory: Any) -> nn.Module:
-    return (LayerNorm if config.norm == "layer" else RMSNorm)(config.hidden_size, config.norm_eps, **factory)
-
-
-def build_block(config: GPTConfig, group: GroupLike = None, **factory: Any) -> DecoderBlockBase:
-    """One block of a model with this config."""
-    c = config
-    assert c.head_size and c.ffn_size
-    # The sublayers that write to the residual stream start smaller, so that its variance stays put.
-    common = {"group": group, "std": c.init_std, "out_std": c.init_std / (2 * c.layers) ** 0.5, **factory}
-    rotary = Rotary(c.rope_size or c.head_size, c.rope_base, c.rope_interleaved, c.rope_scaling)
-    attention = Attention(
-        c.hidden_size,
-        c.heads,
-        c.kv_heads,
-        c.head_size,
-        rotary=rotary if c.positions == "rope" else None,
-        window=c.window,
-        qk_norm_eps=c.norm_eps if c.qk_norm else None,
-        qkv_bias=c.qkv_bias,
-        out_bias=c.out_bias,
-        dropout=c.attention_dropout,
-        **common,
-    )
-    feed_forward = FeedForward(
-        c.hidden_size, c.ffn_size, c.activation, gated=c.gated, bias=c.ffn_bias, **common
-    )
-    second_norm = None if c.block == "parallel_one_norm" else _norm(c, **factory)
-    kind = DecoderBlock if c.block == "sequential" else DecoderBlockJ
-    return kind(attention, feed_forward, _norm(c, **factory), second_norm, c.dropout)
 
 
 @builtin
@@ -92,8 +57,8 @@ class LanguageModel(nn.Module):
             VocabParallelEmbedding(config.max_positions, config.hidden_size, **ends) if learned else None
         )
         self.decoder = ParallelContextDecoder(
-            [build_block(config, group, **factory) for _ in range(config.layers)],
-            _norm(config, **factory),
+            [build_block(config, group, layer, **factory) for layer in range(config.layers)],
+            build_norm(config, **factory),
             group=group,
             slices=slices,
             wire=wire,

@@ -21,8 +21,9 @@ from stretto.nn.vocabulary import VocabParallelEmbedding, VocabParallelHead
 from stretto.overlap import Context, Packing
 
 if TYPE_CHECKING:
+    from stretto.models.building import build_block
     from stretto.models.config import GPTConfig, RopeScaling
-    from stretto.models.language_model import LanguageModel, build_block
+    from stretto.models.language_model import LanguageModel
 
 __all__ = [
     "Attention",

@@ -12,7 +12,12 @@ from stretto.overlap import Context, Slice
 class Scaling(Protocol):
     """A way to reach longer contexts, such as `RopeScaling`."""
 
-    def stretch(self, frequencies: Tensor) -> Tensor: ...
+    @property
+    def amplitude(self) -> float:
+        """Multiplies the turned dimensions."""
+
+    def stretch(self, frequencies: Tensor, base: float, slice: Slice) -> Tensor:
+        """`frequencies [pairs]` to the same shape, or to `[tokens, pairs]`."""
 
 
 @builtin
@@ -47,13 +52,14 @@ class Rotary(nn.Module):
         """Cosines and signed sines, `[2, tokens, 1, size]`, made once for all layers."""
         if self.key not in slice.tables:
             wide = torch.promote_types(dtype, torch.float32)
-            angles = slice.positions.to(wide)[:, None, None] * self._frequencies(wide, slice.positions.device)
+            angles = (slice.positions.to(wide)[:, None] * self._frequencies(wide, slice))[:, None]
             cos, sin, axis = angles.cos(), angles.sin(), -1 if self.interleaved else -2
-            slice.tables[self.key] = torch.stack(
-                [torch.stack(pair, axis) for pair in ((cos, cos), (-sin, sin))]
-            ).flatten(-2)
+            table = torch.stack([torch.stack(pair, axis) for pair in ((cos, cos), (-sin, sin))]).flatten(-2)
+            amplitude = 1 if self.scaling is None else self.scaling.amplitude
+            slice.tables[self.key] = table if amplitude == 1 else table * amplitude
         return slice.tables[self.key]
 
-    def _frequencies(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        frequencies = 1 / self.base ** (torch.arange(0, self.size, 2, dtype=dtype, device=device) / self.size)
-        return frequencies if self.scaling is None else self.scaling.stretch(frequencies)
+    def _frequencies(self, dtype: torch.dtype, slice: Slice) -> Tensor:
+        pairs = torch.arange(0, self.size, 2, dtype=dtype, device=slice.positions.device)
+        frequencies = 1 / self.base ** (pairs / self.size)
+        return frequencies if self.scaling is None else self.scaling.stretch(frequencies, self.base, slice)

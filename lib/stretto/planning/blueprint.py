@@ -1,7 +1,7 @@
 """From the `model` and `lora` keys to a module, for training and for using the result."""
 
 import re
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from stretto.data import Tokenizer, load_tokenizer
 from stretto.data.tokens.tokenizer import HubTokenizer
 from stretto.errors import StrettoError
 from stretto.hf import GPT, Pretrained, files
-from stretto.models.config import GPTConfig, RopeScaling
+from stretto.models.config import GPTConfig
 from stretto.models.language_model import LanguageModel
 from stretto.models.pipeline.crosstalk import why_entangled
 from stretto.nn import Fill, Shard, initializer
@@ -95,7 +95,7 @@ class Blueprint:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Blueprint":
         parsed = {
-            "architecture": _gpt_config(**saved["architecture"]),
+            "architecture": GPTConfig.from_dict(saved["architecture"]),
             "lora": saved["lora"] and Lora.from_json(saved["lora"]),
             "new_rows": tuple((token, tuple(sources)) for token, sources in saved.get("new_rows", ())),
             "applies_adapter": saved.get("applies_adapter", False),  # a run without this field ignored it
@@ -266,11 +266,4 @@ def _architecture(config: TrainConfig, base: Pretrained | None, tokenizer: Token
         raise StrettoError(f"model.{missing[0]} is not set. Set it, a model preset or model.pretrained.")
     if config.data.new_tokens or config.data.chat_template:  # a preset's size cannot know of these
         given["vocab_size"] = max(given.get("vocab_size", 0), tokenizer.vocab_size)
-    return _gpt_config(**{"vocab_size": tokenizer.vocab_size, **given})
-
-
-def _gpt_config(rope_scaling: dict[str, Any] | None = None, **others: Any) -> GPTConfig:
-    names = [key.name for key in fields(RopeScaling)]
-    if rope_scaling and not (isinstance(rope_scaling, dict) and set(rope_scaling) == set(names)):
-        raise StrettoError(f"model.rope_scaling needs exactly these keys: {', '.join(names)}.")
-    return GPTConfig(rope_scaling=RopeScaling(**rope_scaling) if rope_scaling else None, **others)
+    return GPTConfig.from_dict({"vocab_size": tokenizer.vocab_size, **given})

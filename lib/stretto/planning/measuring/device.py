@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.config import TrainConfig
+from stretto.models.building import build_block
 from stretto.models.config import GPTConfig
-from stretto.models.language_model import build_block
 from stretto.nn import Packing, ParallelContextDecoder
 from stretto.nn.costs import ATTENTION_BACKWARD, ATTENTION_RATE
 from stretto.ops.adamw import adamw_step_
