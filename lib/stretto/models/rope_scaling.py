@@ -24,7 +24,7 @@ class RopeScaling:
     high_freq_factor: float = option(MISSING, "turns above which they do not stretch")
     original_positions: int = option(MISSING, "the length of that context", least=1, most=LONGEST)
     kind: ClassVar[str] = "llama3"  # no field, since stored runs have none
-    amplitude: ClassVar[float] = 1.0
+    amplitude = 1.0
 
     def __post_init__(self) -> None:
         check_numbers(self, "rope_scaling.")
@@ -46,7 +46,7 @@ class LinearScaling:
 
     factor: float = option(MISSING, "how many times longer the wavelengths become", above=0)
     kind: str = field(default="linear", init=False)
-    amplitude: ClassVar[float] = 1.0
+    amplitude = 1.0
 
     def __post_init__(self) -> None:
         check_numbers(self, "rope_scaling.")
@@ -62,7 +62,7 @@ class ProportionalScaling:
     fraction: float = option(MISSING, "the share of the pairs that turn", most=1)
     factor: float = option(1.0, "how many times longer their wavelengths become", above=0)
     kind: str = field(default="proportional", init=False)
-    amplitude: ClassVar[float] = 1.0
+    amplitude = 1.0
 
     def __post_init__(self) -> None:
         check_numbers(self, "rope_scaling.")
