@@ -50,19 +50,21 @@ class Link:
     def start(self, x: Tensor, middle: Middle, dtype: torch.dtype, name: str, halves: Halves = BOTH) -> Wait:
         """Start an exchange whose gathered result has type `dtype`."""
         x = x.contiguous()
-        if halves == BOTH and (torch.is_grad_enabled() or is_tracing() or x.is_meta):
-            result = self._differentiably(x, middle, dtype)
+        if torch.is_grad_enabled() or is_tracing() or x.is_meta:
+            result = self._differentiably(x, middle, dtype, halves)
             return lambda: result
         if gloo.is_gloo(x, self.group.process_group):
             return self._by_messages(_GlooExchange(self, x, middle, dtype, name, halves))
         return self._on_stream(x.device, lambda: self._by_collectives(x, middle, dtype, name, halves))
 
-    def _differentiably(self, x: Tensor, middle: Middle, dtype: torch.dtype) -> tuple[Tensor, Any]:
+    def _differentiably(
+        self, x: Tensor, middle: Middle, dtype: torch.dtype, halves: Halves
+    ) -> tuple[Tensor, Any]:
         if self.wire != "exact" and not x.is_meta:
             raise StrettoError("The int8 wire cannot be differentiated twice or captured: use wire='exact'.")
         move = self.group.move
-        shard, extras = middle(move(move(x, SUM), SPLIT))
-        return move(move(shard.to(dtype), JOIN), SHARE), extras
+        shard, extras = middle(move(move(x, SUM), SPLIT) if halves.scatters else x.clone())
+        return move(move(shard.to(dtype), JOIN), SHARE) if halves.gathers else shard.clone(), extras
 
     def _by_collectives(
         self, x: Tensor, middle: Middle, dtype: torch.dtype, name: str, halves: Halves

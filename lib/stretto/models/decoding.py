@@ -15,7 +15,7 @@ from stretto.errors import StrettoError
 from stretto.nn.vocabulary import check_ids
 from stretto.overlap import Context, Packing, Slice
 from stretto.overlap.slices import Past
-from stretto.overlap.steps import Runner, Step, StepResult
+from stretto.overlap.steps import Given, Runner, Step, StepResult
 from stretto.runtime.options import Bounds
 
 LONG = 512  # tokens in each slice from which a compiled model reads prompts with compiled steps
@@ -106,13 +106,15 @@ class CachedSlice(Slice):
         return x if self.ends is None else x[self.ends]
 
 
-def _run(step: Step, x: Tensor, h: Tensor | None, slice: CachedSlice, past: Past, loans: Any) -> StepResult:
+def _run(
+    step: Step, x: Tensor, h: Tensor | None, slice: CachedSlice, past: Past, loans: Any, given: Given
+) -> StepResult:
     slice.layer += 1
     if slice.prompt is None or slice.layer >= slice.whole_steps:
-        return Runner()(step, x, h, slice, past)
+        return Runner()(step, x, h, slice, past, (), given)
     # The cache is read before and filled afterwards, so that all layers share one compiled step.
     past = slice.cache.past(slice.layer, slice.first_row, slice.earlier)
-    result = slice.prompt.run(step, x, h, slice.prompt, past)
+    result = slice.prompt.run(step, x, h, slice.prompt, past, (), given)
     if result.present:
         slice.store(*result.present)
     return result._replace(present=())  # or a pipeline would hold them twice
@@ -257,7 +259,7 @@ class Decoder:
     def _next_tokens(self, ids: Tensor, choose: Choose) -> Tensor:
         model, slices = self.model, self.slices
         states = model.decoder(
-            model.embed(ids, slices), slices=slices, head=lambda i, x: slices[i].at_ends(x)
+            model.embed(ids, slices), ids=ids, slices=slices, head=lambda i, x: slices[i].at_ends(x)
         )
         return choose(model.head(torch.cat(states)))
 

@@ -12,6 +12,7 @@ from stretto.models import decoding
 from stretto.models.building import build_block, build_norm
 from stretto.models.config import GPTConfig
 from stretto.models.inputs import Inputs, StaticShapes, Targets, next_tokens
+from stretto.models.own_loss import slice_loss_of
 from stretto.nn.builtin import builtin
 from stretto.nn.decoder import ParallelContextDecoder
 from stretto.nn.linear import ParallelLinear
@@ -108,7 +109,10 @@ class LanguageModel(nn.Module):
         inputs = ids if isinstance(ids, Inputs) else self.prepare(ids, labels, offsets)
         if inputs.count is None:
             x = self.decoder(
-                self.embed(inputs.ids.flatten(), inputs.slices), slices=inputs.slices, losses=losses
+                self.embed(inputs.ids.flatten(), inputs.slices),
+                ids=inputs.ids,
+                slices=inputs.slices,
+                losses=losses,
             )
             return self.head(x.unflatten(0, inputs.ids.shape))
         total = self._summed_loss(inputs, None)
@@ -128,11 +132,13 @@ class LanguageModel(nn.Module):
 
     def _summed_loss(self, inputs: Inputs, gradients: WeightGradients | None) -> Tensor:
         def loss(i: int, x: Tensor) -> Tensor:
-            return self.slice_loss(x, inputs.targets[i], gradients)
+            return slice_loss_of(self, x, inputs.targets[i], gradients)
 
         x = self.embed(inputs.ids.flatten(), inputs.slices)
         auxiliary: list[Tensor] = []
-        by_slice = self.decoder(x, slices=inputs.slices, head=loss, losses=auxiliary, gradients=gradients)
+        by_slice = self.decoder(
+            x, ids=inputs.ids, slices=inputs.slices, head=loss, losses=auxiliary, gradients=gradients
+        )
         return torch.stack([*by_slice, *auxiliary]).sum()
 
     def slice_loss(self, x: Tensor, targets: Targets, gradients: WeightGradients | None) -> Tensor:

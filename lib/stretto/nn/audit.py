@@ -21,7 +21,7 @@ from stretto.nn.linear import ColumnParallelLinear, parallel_linears
 from stretto.nn.shadow import Shadow, Shadowing
 from stretto.nn.sharding import ShardedModule
 from stretto.overlap import Context
-from stretto.overlap.steps import Step
+from stretto.overlap.steps import Step, result_of
 from stretto.runtime.private import next_node_number
 
 _MIXES_TOKENS = (
@@ -54,31 +54,32 @@ class Audit:
 
     @property
     def step(self) -> Step:
-        return self.original._replace(norm=None, update=self._update)
+        return self.original._replace(norm=None, update=self._update, post_norm=None)
 
     def _update(self, x: Tensor, context: Context) -> Partial:
-        norm, update, _, modules = self.original
         if self.done:  # a recomputation
-            return update(x if norm is None else norm(x), context)
+            return Partial(result_of(self.original, x, context))
         self.done, first_node = True, next_node_number()
         x, watch = x.view_as(x), _Watch(self.faults, self.weights)
         watched = _WatchedContext(context, watch)
+        watched.received = context.received
         with ExitStack() as stack:
             watch.change_tokens(x)
             if self.sharded:
-                watch.hook_into(modules, stack)
+                watch.hook_into(self.original.modules, stack)
             # Or a function that the user has compiled would give up for good, on meeting the shadows.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             collecting = stack.enter_context(Collecting())
             stack.enter_context(watch.mode)
-            y = update(x if norm is None else norm(x), watched).term
-        watch.check_tokens(y)
+            y = result_of(self.original, x, watched)
+        for value in (y, *watched.handed):
+            watch.check_tokens(value)
         # A scan may mix a slice's own tokens directly, and add what `extend` tells of the earlier ones.
         if self.sliced and watch.mixes_tokens and not watched.reads_earlier_tokens:
             self.faults.append(_MIXES_TOKENS)
         if any(watch.is_local(loss) for loss in watched.losses):
             self.faults.append(_LOCAL_LOSS)
-        for name in ("present", "losses", "loss_terms"):  # fresh views, as these may leave the step
+        for name in ("present", "losses", "loss_terms", "handed"):  # fresh views, as these may leave the step
             setattr(context, name, tuple(value.view_as(value) for value in getattr(watched, name)))
         y = y.view_as(y)
         if self.sharded:

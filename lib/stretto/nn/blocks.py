@@ -1,21 +1,25 @@
 """Decoder blocks. Each states its equations as steps; a decoder decides when they run."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from stretto.comm import Group, Partial
 from stretto.comm.links import Link
+from stretto.errors import StrettoError
 from stretto.nn.builtin import builtin
 from stretto.nn.guards import Guards
 from stretto.nn.inspection import Traits, agree_on_ordinary_parameters, require_fit, term_of
+from stretto.nn.layer_embedding import LayerEmbedding
 from stretto.nn.passes import Pass
 from stretto.nn.sharding import ShardedModule, group_of
 from stretto.nn.sublayers import rate
+from stretto.nn.summing import first_half
 from stretto.overlap import Context, Packing
 from stretto.overlap.schedule import Handles, Schedule
 from stretto.overlap.slices import Offsets
-from stretto.overlap.steps import Runner, Step
+from stretto.overlap.steps import Runner, Step, Update
 from stretto.runtime.private import never_compiled
 
 
@@ -32,7 +36,7 @@ class DecoderBlockBase(nn.Module):
         self,
         attention: nn.Module,
         feed_forward: nn.Module,
-        attention_norm: nn.Module,
+        attention_norm: nn.Module | None,
         feed_forward_norm: nn.Module | None,
         dropout: float = 0.0,
     ) -> None:
@@ -93,7 +97,8 @@ class DecoderBlockBase(nn.Module):
             if isinstance(module, ShardedModule):
                 require_fit(module, group)
         self.group, self.inspected = group, modules
-        self.traits = Traits.of(self.attention), Traits.of(self.feed_forward)
+        sublayers = _present(self.attention, self.feed_forward, getattr(self, "layer_embedding", None))
+        self.traits = [Traits.of(sublayer) for sublayer in sublayers]
 
     def _advance(self, handles: Handles, schedule: Schedule) -> Handles:
         for _ in self.steps():
@@ -103,14 +108,90 @@ class DecoderBlockBase(nn.Module):
 
 @builtin
 class DecoderBlock(DecoderBlockBase):
-    """h += attention(norm(h)); h += feed_forward(norm(h)). Two exchanges."""
+    """Each sublayer in turn, with an exchange for each. Any norm may be None.
+
+    h += residual_scale * post_norm(attention(norm(h)))
+    h += residual_scale * post_norm(feed_forward(norm(h)))
+    h += residual_scale * post_norm(layer_embedding(h))      if there is one
+    h = output_scale(h)                                      if there is one
+    """
+
+    def __init__(
+        self,
+        attention: nn.Module,
+        feed_forward: nn.Module,
+        attention_norm: nn.Module | None,
+        feed_forward_norm: nn.Module | None,
+        dropout: float = 0.0,
+        *,
+        attention_post_norm: nn.Module | None = None,
+        feed_forward_post_norm: nn.Module | None = None,
+        residual_scale: float = 1.0,
+        layer_embedding: nn.Module | None = None,
+        layer_embedding_post_norm: nn.Module | None = None,
+        output_scale: nn.Module | None = None,
+    ) -> None:
+        super().__init__(attention, feed_forward, attention_norm, feed_forward_norm, dropout)
+        if layer_embedding is None and layer_embedding_post_norm is not None:
+            raise StrettoError("A block with a layer_embedding_post_norm needs a layer_embedding.")
+        self.attention_post_norm, self.feed_forward_post_norm = attention_post_norm, feed_forward_post_norm
+        self.layer_embedding, self.layer_embedding_post_norm = layer_embedding, layer_embedding_post_norm
+        self.residual_scale, self.output_scale = residual_scale, output_scale
+        if _present(attention_post_norm, feed_forward_post_norm, layer_embedding, output_scale):
+            self.join(group_of(self))
 
     def steps(self) -> list[Step]:
-        first, second, dropout = self.attention_norm, self.feed_forward_norm, rate(self.dropout)
-        return [
-            Step(first, self.attend, dropout, _present(first, self.attention)),
-            Step(second, self.feed, dropout, _present(second, self.feed_forward)),
+        steps = [
+            self._step(0, self.attention_norm, self.attend, self.attention, self.attention_post_norm),
+            self._step(1, self.feed_forward_norm, self.feed, self.feed_forward, self.feed_forward_post_norm),
         ]
+        if self.layer_embedding is not None:
+            steps[0] = self._handing_on_embedding(steps[0], self.layer_embedding)
+            steps.append(
+                self._step(2, None, self._embed, self.layer_embedding, self.layer_embedding_post_norm)
+            )
+        if self.output_scale is not None:
+            modules = *steps[-1].modules, self.output_scale
+            steps[-1] = steps[-1]._replace(stream_scale=self.output_scale, modules=modules)
+        return steps
+
+    def _step(
+        self,
+        place: int,
+        norm: nn.Module | None,
+        update: Update,
+        sublayer: nn.Module,
+        post_norm: nn.Module | None,
+    ) -> Step:
+        return Step(
+            norm,
+            update,
+            rate(self.dropout),
+            _present(norm, sublayer, post_norm),
+            post_norm,
+            self.residual_scale,
+            reads=self.traits[place].reads,
+            writes=self.traits[place].writes,
+            before_sum=partial(first_half, sublayer) if getattr(sublayer, "sums_over_ranks", False) else None,
+        )
+
+    def _embed(self, x: Tensor, context: Context) -> Partial:
+        assert self.layer_embedding is not None
+        return Partial(term_of(self.layer_embedding, self.traits[2], self.group, x, context))
+
+    def _handing_on_embedding(self, step: Step, sublayer: nn.Module) -> Step:
+        """The first block's input is the model's embedding, which the layer embeddings of all blocks read."""
+        for module in sublayer.modules():
+            if isinstance(module, LayerEmbedding) and module.first:
+                writes = module.embedded, *step.writes
+                return step._replace(
+                    norm=None, update=self._hand_on_and_attend, writes=writes, before_sum=None
+                )
+        return step
+
+    def _hand_on_and_attend(self, h: Tensor, context: Context) -> Partial:
+        context.hand_on(h)
+        return self.attend(h if self.attention_norm is None else self.attention_norm(h), context)
 
 
 @builtin
@@ -122,15 +203,17 @@ class DecoderBlockJ(DecoderBlockBase):
 
     def steps(self) -> list[Step]:
         modules = _present(self.attention_norm, self.attention, self.feed_forward_norm, self.feed_forward)
-        if self.feed_forward_norm is None:
-            return [Step(self.attention_norm, self._both, rate(self.dropout), modules)]
-        return [Step(None, self._both_normed, rate(self.dropout), modules)]
+        norm, update = (
+            (self.attention_norm, self._both) if self.feed_forward_norm is None else (None, self._both_normed)
+        )
+        reads, writes = self.traits[0].reads, self.traits[0].writes
+        return [Step(norm, update, rate(self.dropout), modules, reads=reads, writes=writes)]
 
     def _both(self, x: Tensor, context: Context) -> Partial:
         return Partial(self.attend(x, context).term + self.feed(x, context).term)
 
     def _both_normed(self, h: Tensor, context: Context) -> Partial:
-        assert self.feed_forward_norm is not None
+        assert self.attention_norm is not None and self.feed_forward_norm is not None
         return Partial(
             self.attend(self.attention_norm(h), context).term
             + self.feed(self.feed_forward_norm(h), context).term

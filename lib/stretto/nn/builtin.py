@@ -27,17 +27,17 @@ def has_builtin_equation(step: Step) -> bool:
     block, name = getattr(step.update, "__self__", None), getattr(step.update, "__name__", "")
     return (
         isinstance(block, nn.Module)
-        and all(_has_builtin_method(block, method) for method in (name, "attend", "feed"))
-        and (step.norm is None or step.norm in step.modules)
+        and all(has_builtin_method(block, method) for method in (name, "attend", "feed"))
+        and all(f is None or f in step.modules for f in (step.norm, step.post_norm, step.stream_scale))
     )
 
 
 def has_builtin_forward(module: nn.Module) -> bool:
     """Whether its own `forward` is Stretto's, and nobody watches its calls. Its children may be anything."""
-    return _has_builtin_method(module, "forward") and _is_untouched(module)
+    return has_builtin_method(module, "forward") and _is_untouched(module)
 
 
-def _has_builtin_method(module: nn.Module, name: str) -> bool:
+def has_builtin_method(module: nn.Module, name: str) -> bool:
     definer = next((kind for kind in type(module).__mro__ if name in vars(kind)), None)
     return definer in _KINDS and name not in vars(module)
 

@@ -85,6 +85,7 @@ class ContextDecoder(nn.Module):
         x: Tensor | Partial,
         offsets: Offsets = None,
         *,
+        ids: Tensor | None = None,
         losses: list[Tensor] | None = None,
         slices: Sequence[Slice] | None = None,
         head: Head | None = None,
@@ -94,6 +95,7 @@ class ContextDecoder(nn.Module):
 
         `offsets` are where documents start in the flattened batch, from 0 to the number of tokens.
         What sublayers give to `context.add_loss` is appended to `losses`, summed over all tokens.
+        `ids`, one for each token, are for blocks with a layer embedding.
 
         To overlap a model's two ends as well, pass an embedding's `Partial` as `x`, and a function
         `head(i, x_i)`. It gets each slice as it arrives, replicated, and its results are returned
@@ -101,13 +103,14 @@ class ContextDecoder(nn.Module):
         the trainer's queue, for built-in blocks alone.
         """
         backend = self.backend or ("inductor" if torch.compiler.is_compiling() else None)
-        return self._forward(x, offsets, losses, slices, head, gradients, backend)
+        return self._forward(x, offsets, ids, losses, slices, head, gradients, backend)
 
     @never_compiled  # the steps are compiled one by one, between the collectives
     def _forward(
         self,
         x: Tensor | Partial,
         offsets: Offsets,
+        ids: Tensor | None,
         losses: list[Tensor] | None,
         slices: Sequence[Slice] | None,
         head: Head | None,
@@ -129,6 +132,7 @@ class ContextDecoder(nn.Module):
             decoding or self.runner(slices, tensor.dtype, backend),
             self.guards,
             gradients,
+            ids=ids,
         )
         start: Start = "partial" if partial else "ordinary"
         end: End = "replicated" if head else "ordinary"

@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from stretto.comm import Group
 from stretto.errors import StrettoError
 from stretto.nn.audit import Audit
+from stretto.nn.builtin import is_builtin
 from stretto.nn.norm import fused
+from stretto.nn.output_scale import constant_factor
 from stretto.nn.replicated import is_alias
 from stretto.nn.sharding import ShardedModule, shards
 from stretto.ops.moves import JOIN
 from stretto.overlap import Slice
 from stretto.overlap.scope import STEP
 from stretto.overlap.slices import Past
-from stretto.overlap.steps import Runner, Step, StepResult
+from stretto.overlap.steps import Given, Runner, Step, StepResult
 from stretto.runtime.capture import is_capturing
+from stretto.runtime.modes import tensors_in
 from stretto.runtime.private import count_hooks, is_counting_flops, next_node_number, node_number
 
 CHECK_EVERY = 4  # passes between two comparisons of the ranks, each of which makes the host wait
@@ -35,7 +38,8 @@ _DRIFTED = (
 )
 _UNEQUAL_NORMS = (
     "A block's norm has a hook on some ranks only. A hook moves the norm out of the exchange, and the ranks "
-    "must agree on that: register it on all of them."
+    "must agree on that: register it on all of them. So it is with a block's output scale, and with all of a "
+    "sublayer that has a norm across all heads or a layer embedding."
 )
 _UNSEEN = (
     "A sublayer used a tensor that needs a gradient and is no attribute of its modules: it came through a "
@@ -63,8 +67,8 @@ class Guards:
         # ZeRO-3 has a parameter's values here only now and then, and does its own clipping.
         copies = [s.parameter for s in shards(whole) if s.is_replicated and not hasattr(s.parameter, "ds_id")]
         values = [_local(p).detach().flatten()[:SAMPLE] for p in copies if p.requires_grad]
-        fused_norms = torch.tensor([sum(fused(m) is not None for m in whole.modules())], dtype=torch.float32)
-        by_rank = group.move(torch.cat([fused_norms.to(device), *values])[None], JOIN)
+        shortcuts = torch.tensor([sum(map(_has_shortcut, whole.modules()))], dtype=torch.float32)
+        by_rank = group.move(torch.cat([shortcuts.to(device), *values])[None], JOIN)
         apart = (by_rank - by_rank[0]).abs().amax(0)
         if apart[0]:
             raise StrettoError(_UNEQUAL_NORMS)
@@ -98,15 +102,17 @@ class StepGuard:
         self.can_audit = (self.sliced or group.size > 1) and max(map(len, slices)) > 1 and not watched
         self.audits = audits
 
-    def run(self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past) -> StepResult:
+    def run(
+        self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past, given: Given
+    ) -> StepResult:
         first_node = next_node_number()
         case = step.modules, torch.is_grad_enabled(), self.sliced
         if self.can_audit and case not in self.audits:
             self.audits[case] = self._is_due(step)
         if self.can_audit and self.audits[case]:
-            result = self._run_audited(step, x, h, slice, past)
+            result = self._run_audited(step, x, h, slice, past, given)
         else:
-            result = self.runner(step, x, h, slice, past)
+            result = self.runner(step, x, h, slice, past, (), given)
         self._label_nodes(step, result, x, first_node)
         return result
 
@@ -118,12 +124,17 @@ class StepGuard:
             getattr(p, "stretto_audit", True) for p in parts
         )
 
-    def _run_audited(self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past) -> StepResult:
-        audit = Audit(step, self.group, self.sliced)
+    def _run_audited(
+        self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past, given: Given
+    ) -> StepResult:
+        is_on_shard = self.group.size > 1 and step.post_norm is not None
+        audit = Audit(step, self.group, self.sliced or is_on_shard)
         # The audit watches single operations. The compiler would hide them, and "cheap" count them.
         plain = Runner("none" if self.runner.recompute == "none" else "full")
-        result = plain(audit.step, x, h, slice, past)
-        if self.group.size > 1 and self._reads_unseen_tensor(result, x, past, audit.weights):
+        result = plain(audit.step, x, h, slice, past, (), given)
+        if self.group.size > 1 and self._reads_unseen_tensor(
+            result, tensors_in((x, past, given)), audit.weights
+        ):
             audit.faults.append(_UNSEEN)
         if audit.faults:
             self.passes_of.clear()  # so that another try is refused too
@@ -141,9 +152,9 @@ class StepGuard:
         if entrance is not None:  # a later step may read what this one has made of it
             entrance.metadata.setdefault(STEP, ())
 
-    def _reads_unseen_tensor(self, result: StepResult, x: Tensor, past: Past, weights: set[Tensor]) -> bool:
+    def _reads_unseen_tensor(self, result: StepResult, given: list[Tensor], weights: set[Tensor]) -> bool:
         """Whether a gradient leaves the step other than by an exchange, an alias or a sharded weight."""
-        inputs = {tensor.grad_fn for tensor in (x, *past)}
+        inputs = {tensor.grad_fn for tensor in given}
 
         def is_known(node: Any) -> bool:
             of_this_pass = not _is_leaf(node) and node_number(node) >= self.first_node
@@ -155,9 +166,16 @@ class StepGuard:
         return any(_is_leaf(n) and n.variable not in sharded for n in _nodes_behind(result, is_known))
 
 
+def _has_shortcut(module: nn.Module) -> bool:
+    """Whether the schedule makes other collectives for it than it would with a hook there."""
+    if getattr(module, "sums_over_ranks", False):
+        return is_builtin(module)
+    return fused(module) is not None or constant_factor(module) is not None
+
+
 def _nodes_behind(result: StepResult, stops: Any) -> Iterator[Any]:
     """The autograd nodes that a step's results were made by, as far as those where `stops`."""
-    pending = [x.grad_fn for x in (result.y, *result.present, *result.losses, *result.loss_terms)]
+    pending = [x.grad_fn for x in tensors_in(result._replace(h=None))]
     seen = set()
     while pending:
         node = pending.pop()

@@ -6,15 +6,19 @@ from torch import Tensor, nn
 
 from stretto.comm import Group, Partial
 from stretto.errors import StrettoError
-from stretto.nn.linear import ParallelLinear, parallel_linears
+from stretto.nn.linear import parallel_linears
 from stretto.nn.sharding import ShardedModule
+from stretto.nn.vocabulary import VocabParallelEmbedding
 from stretto.overlap import Context
+from stretto.overlap.carried import Carried
 from stretto.runtime.signatures import signature_of
 
 
 class Traits(NamedTuple):
     takes_context: bool
     parallel: bool  # if not, every rank computes all of it
+    reads: tuple[Carried, ...]
+    writes: tuple[Carried, ...]
 
     @classmethod
     def of(cls, sublayer: nn.Module) -> "Traits":
@@ -23,7 +27,14 @@ class Traits(NamedTuple):
             for p in signature_of(sublayer.forward).parameters.values()
             if p.name == "context" or (p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD)
         ]
-        return cls(len(required) > 1, bool(parallel_linears([sublayer])))
+        reads, writes = _declared(sublayer, "reads"), _declared(sublayer, "writes")
+        return cls(len(required) > 1, bool(parallel_linears([sublayer])), reads, writes)
+
+
+def _declared(sublayer: nn.Module, name: str) -> tuple[Carried, ...]:
+    """By any module within it, as a wrapper passes its context on. A user's may have that name for others."""
+    found = (values for module in sublayer.modules() if type(values := vars(module).get(name)) is tuple)
+    return tuple(value for values in found for value in values if isinstance(value, Carried))
 
 
 def term_of(sublayer: nn.Module, traits: Traits, group: Group, x: Tensor, context: Context) -> Tensor:
@@ -46,7 +57,7 @@ def term_of(sublayer: nn.Module, traits: Traits, group: Group, x: Tensor, contex
 def require_fit(layer: ShardedModule, group: Group) -> None:
     """Raise unless the exchanges of `group` can do this layer's collectives."""
     name = type(layer).__name__
-    if not isinstance(layer, ParallelLinear) or getattr(layer, "gather_output", False):
+    if isinstance(layer, VocabParallelEmbedding) or getattr(layer, "gather_output", False):
         raise StrettoError(f"A sublayer cannot hold this {name}: it needs a collective of its own.")
     if layer.group.size != group.size or (
         group.size > 1 and layer.group.process_group is not group.process_group

@@ -3,27 +3,32 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from stretto.comm.exchange import Addition
 from stretto.comm.links import Link
 from stretto.errors import StrettoError
 from stretto.nn.builtin import has_builtin_equation, is_builtin
 from stretto.nn.costs import turns_of
 from stretto.nn.guards import Audits, Guards, StepGuard
+from stretto.nn.layer_embedding import FeatureParallelEmbedding
 from stretto.nn.linear import parallel_linears
 from stretto.nn.norm import fused
+from stretto.nn.output_scale import constant_factor
 from stretto.nn.replicated import summed_gradients
 from stretto.ops.moves import SUM, TRUST
 from stretto.overlap import Slice
 from stretto.overlap.balance import Balance
+from stretto.overlap.carried import TOKEN_IDS
 from stretto.overlap.gradients import WeightGradients
 from stretto.overlap.history import History
-from stretto.overlap.schedule import End, ParallelSchedule, Schedule, Start
+from stretto.overlap.schedule import End, Fusions, ParallelSchedule, Schedule, Start
 from stretto.overlap.scope import Loan
-from stretto.overlap.slices import Past
-from stretto.overlap.steps import Runner, Step, StepResult
+from stretto.overlap.slices import Past, upload
+from stretto.overlap.steps import Given, Runner, Step, StepResult
 from stretto.runtime.capture import is_capturing
 
 
@@ -49,11 +54,13 @@ class Pass:
         gradients: WeightGradients | None = None,
         history: History | None = None,
         audits: Audits | None = None,
+        ids: Tensor | None = None,
     ) -> None:
         self.modules, self.steps, self.slices, self.link = modules, steps, slices, link
         self.group, self.gradients = link.group, gradients
         self.history, self.staged = history or History(slices), history is not None
         self.overlaps = link.background and self.group.size > 1
+        self.ids = _ids_by_slice(ids, slices) if any(TOKEN_IDS in step.reads for step in steps) else {}
         self.losses: list[Tensor] = []
         self.loss_terms: list[Tensor] = []
         self.drops = any(_drops(module) for root in modules for module in root.modules())
@@ -76,8 +83,9 @@ class Pass:
         self, start: Start = "ordinary", end: End = "ordinary", final_norm: nn.Module | None = None
     ) -> Iterator[Schedule]:
         """The schedule of the steps, from a tensor of the kind `start` to one of the kind `end`."""
+        run = partial(self._run_step, self.run)
         if self.group.size == 1:
-            yield Schedule(self.steps, self.slices, self._run_step, self.history)
+            yield self._given_ids(Schedule(self.steps, self.slices, run, self.history))
             return
         aliased = () if self.gradients else self.modules  # the trainer sums once a step instead
         with self._own_random_numbers(), summed_gradients(aliased, self.group) as borrowed:
@@ -86,16 +94,18 @@ class Pass:
             first, *others = *(step.norm for step in self.steps), final_norm
             norms = [None if start == "ordinary" else first, *others]
             fusible = [None if norm in borrowed else fused(norm) for norm in norms]
-            yield ParallelSchedule(
-                self.steps,
+            schedule = ParallelSchedule(
+                [self._unless_watched(step) for step in self.steps],
                 self.slices,
-                self._run_step,
+                run,
+                run if isinstance(self.run, Runner) else partial(self._run_step, Runner()),
                 self.history,
                 self.link,
-                fusible,
+                Fusions(fusible, [_addition(step, borrowed) for step in self.steps]),
                 (start, end),
                 self._balance(start == "partial", end == "replicated"),
             )
+            yield self._given_ids(schedule)
 
     def hand_over_losses(self, losses: list[Tensor] | None) -> None:
         """Append the auxiliary losses to the caller's list, as ordinary tensors."""
@@ -109,27 +119,49 @@ class Pass:
                 "Pass a list as losses= and add its sum to your loss, or run under torch.no_grad()."
             )
 
+    def _given_ids(self, schedule: Schedule) -> Schedule:
+        if self.ids:
+            schedule.receive([TOKEN_IDS], [(self.ids[slice],) for slice in self.slices])
+        return schedule
+
+    def _unless_watched(self, step: Step) -> Step:
+        """Running a sublayer in halves goes past its `forward`, so a user's code would miss the first."""
+        is_whole = step.before_sum and self.gradients is None and _runs_own_code(step)
+        return step._replace(before_sum=None) if is_whole else step
+
     def _run_step(
-        self, step: Step, x: Tensor, h: Tensor | None, slice: Slice, past: Past
-    ) -> tuple[Tensor, Tensor, Past]:
+        self,
+        run: Callable[..., StepResult],
+        step: Step,
+        x: Tensor,
+        h: Tensor | None,
+        slice: Slice,
+        past: Past,
+        given: Given,
+    ) -> StepResult:
         if self.guard and step.modules in self.foreign:
-            result = self.guard.run(step, x, h, slice, past)
+            result = self.guard.run(step, x, h, slice, past, given)
         else:
-            result = self.run(step, x, h, slice, past, self._queued_weights(step, len(slice)))
+            result = run(step, x, h, slice, past, self._queued_weights(step, slice), given)
         self.losses += result.losses
         self.loss_terms += result.loss_terms
-        return result.y, result.h, result.present
+        return result
 
-    def _queued_weights(self, step: Step, tokens: int) -> list[Loan]:
+    def _queued_weights(self, step: Step, slice: Slice) -> list[Loan]:
         if self.gradients is None or not (self.gradients.defers and torch.is_grad_enabled()):
             return []
         assert isinstance(self.run, Runner)
         # A stage queues the factors of all its steps, which are as large as what full recomputation saves.
         defer = self.run.recompute != "full" if self.staged else self.overlaps
-        return [
-            Loan(layer, matrix.name, self.gradients.stand_in(matrix.parts, tokens, matrix.size, defer))
+        matrices = [
+            Loan(layer, matrix.name, self.gradients.stand_in(matrix.parts, len(slice), matrix.size, defer))
             for layer in parallel_linears(step.modules)
             for matrix in layer.trained_matrices()
+        ]
+        return matrices + [
+            Loan(table, "rows", self.gradients.rows(table.weight, self.ids[slice]))
+            for table in _tables_read_by(step)
+            if table.weight.requires_grad
         ]
 
     def _balance(self, from_partial: bool, to_head: bool) -> Balance | None:
@@ -163,6 +195,32 @@ class Pass:
             drawn = self.drops or not torch.equal(start, own.get_state())
         if drawn:
             torch.set_rng_state(common.get_state())
+
+
+def _ids_by_slice(ids: Tensor | None, slices: Sequence[Slice]) -> dict[Slice, Tensor]:
+    if ids is None:
+        return {}
+    lengths = [len(slice) for slice in slices]
+    if ids.numel() != sum(lengths):
+        raise StrettoError(f"ids must have one id for each of the {sum(lengths)} tokens, not {ids.numel()}.")
+    return dict(zip(slices, upload(ids.flatten(), slices[0].positions.device).split(lengths), strict=True))
+
+
+def _tables_read_by(step: Step) -> list[FeatureParallelEmbedding]:
+    roots = step.modules if TOKEN_IDS in step.reads else ()
+    return [
+        module for root in roots for module in root.modules() if isinstance(module, FeatureParallelEmbedding)
+    ]
+
+
+def _addition(step: Step, borrowed: set[nn.Module]) -> Addition | None:
+    """How an exchange can end the step. It outlasts the block's call, and any weights lent for that."""
+    if step.post_norm in borrowed or step.stream_scale in borrowed:
+        return None
+    norm, factor = fused(step.post_norm), constant_factor(step.stream_scale)
+    if (norm is None) != (step.post_norm is None) or (factor is None) != (step.stream_scale is None):
+        return None
+    return Addition(step.dropout, norm, step.scale, factor)
 
 
 def _runs_own_code(step: Step) -> bool:

@@ -94,17 +94,14 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         if not self.gated:
-            return self.down(self._activate(self.up(x)))
+            return self.down(activate(self.activation, self.up(x)))
         gate, up = self.up(x).chunk(2, -1)
-        gate = self._activate(gate)
+        gate = activate(self.activation, gate)
         return self.down(gate * up if torch.is_grad_enabled() else gate.mul_(up))
 
-    def _activate(self, x: Tensor) -> Tensor:
-        return (
-            F.gelu(x, approximate="tanh")
-            if self.activation == "gelu_tanh"
-            else getattr(F, self.activation)(x)
-        )
+
+def activate(name: str, x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(x)
 
 
 def rate(dropout: nn.Dropout) -> float:

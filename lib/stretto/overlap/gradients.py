@@ -69,6 +69,10 @@ class WeightGradients:
 
         return QueuedWeight(tuple(part.detach() for part in parts), *_Slots.apply(enqueue, tokens, *parts))
 
+    def rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        """`table[ids]`, whose gradient goes to those rows of the sum. A dense one costs the whole table."""
+        return _Rows.apply(table, ids, self.sums[table])
+
     def work(self, amount: float) -> None:
         """Run the oldest tasks, for about `amount`. The next call makes up for the difference."""
         self.credit += amount
@@ -122,6 +126,19 @@ class _Slots(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, x: Tensor) -> tuple[None, ...]:
         ctx.enqueue(grad.detach(), x.detach())  # detached, so that the queue keeps no graph alive
         return (None,) * len(ctx.needs_input_grad)
+
+
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, total: Tensor) -> Tensor:
+        ctx.ids, ctx.total = ids, total
+        return table.index_select(0, ids)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        rows = torch.sparse_coo_tensor(ctx.ids.long()[None], grad, ctx.total.shape, check_invariants=False)
+        _add(ctx.total, rows)
+        return None, None, None
 
 
 class _LinearIntoSlots(torch.autograd.Function):

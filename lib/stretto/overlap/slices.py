@@ -155,11 +155,18 @@ class Context:
         self.losses: tuple[Tensor, ...] = ()
         self.loss_terms: tuple[Tensor, ...] = ()
         self.wanted: Tensor | None = None  # the only tokens whose results are read, if not all
+        self.received: tuple[Tensor, ...] = ()  # from earlier steps, as the sublayer's `reads` declare
+        self.handed: tuple[Tensor, ...] = ()
+        self.summed: tuple[Tensor, ...] = ()  # see `stretto.nn.summing`
 
     @property
     def positions(self) -> Tensor:
         """Each token's place in its document, `[tokens]`."""
         return self.slice.positions
+
+    def hand_on(self, *values: Tensor) -> None:
+        """Give later steps these tensors, each `[tokens, ...]`, as the sublayer's `writes` declare."""
+        self.handed = (*self.handed, *values)
 
     def add_loss(self, value: Tensor | Partial) -> None:
         """Add an auxiliary loss: a scalar, summed over this slice's tokens, that is equal on all ranks.

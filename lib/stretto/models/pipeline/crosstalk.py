@@ -21,7 +21,8 @@ from stretto.models.pipeline.parts import Part, is_replaced, parts_of
 from stretto.models.pipeline.reach import Reach, can_change
 from stretto.nn.builtin import has_builtin_equation, is_builtin
 from stretto.overlap import Packing
-from stretto.overlap.steps import Runner
+from stretto.overlap.carried import TOKEN_IDS
+from stretto.overlap.steps import Given, Runner
 from stretto.runtime.modes import DispatchMode, tensors_in, with_tensors, written_arguments
 from stretto.runtime.private import is_persistent
 
@@ -56,7 +57,11 @@ def _code_of(model: LanguageModel, parts: Sequence[Part], place: int) -> list[An
     part = parts[place]
     code: list[Any] = [module for module in part.modules if not is_builtin(module)]
     if part.step:
-        return code if has_builtin_equation(part.step) else [*code, part.step.update, part.step.norm]
+        return (
+            code
+            if has_builtin_equation(part.step)
+            else [*code, part.step.update, part.step.norm, part.step.post_norm]
+        )
     method = "slice_loss" if place else "embed"
     return [*code, getattr(model, method)] if is_replaced(model, LanguageModel, method) else code
 
@@ -120,10 +125,15 @@ class _Trial(DispatchMode):
         slices = Packing.of(1, TOKENS).cut([0, TOKENS], meta)
         ids = torch.empty(TOKENS, dtype=torch.long, device=meta)
         x = torch.empty(TOKENS, model.config.hidden_size, device=meta, requires_grad=True)
-        for given in (ids, x, slices[0].positions):
+        received = tuple(
+            ids if value == TOKEN_IDS else x.new_empty(TOKENS, *value.shape)
+            for value in (step.reads if step else ())
+            for _ in range(value.tensors)
+        )
+        for given in (ids, x, slices[0].positions, *received):
             self.makers[given.untyped_storage()] = place
         if step:
-            return lambda: self._read(Runner()(step, x, None, slices[0], ()))
+            return lambda: self._read(Runner()(step, x, None, slices[0], (), (), Given(received)))
         if place == 0:
             return lambda: self._read(model.embed(ids, slices).term)
         norm = model.decoder.norm or nn.Identity()

@@ -10,6 +10,7 @@ from stretto.models.language_model import LanguageModel
 from stretto.nn.blocks import DecoderBlockBase
 from stretto.nn.builtin import has_builtin_forward, is_builtin
 from stretto.nn.decoder import ParallelContextDecoder
+from stretto.overlap.carried import TOKEN_IDS, Carried
 from stretto.overlap.pipeline import Stage
 from stretto.overlap.steps import Step
 
@@ -29,6 +30,7 @@ class Part(NamedTuple):
     modules: tuple[nn.Module, ...]
     step: Step | None = None
     feeds: bool = False  # whether the step has its block's feed-forward network
+    carried: tuple[Carried, ...] = ()  # what crosses a cut just before it, beside the residual stream
 
     def all_modules(self) -> list[nn.Module]:
         return [module for root in self.modules for module in root.modules()]
@@ -45,9 +47,23 @@ def parts_of(model: LanguageModel) -> list[Part]:
         steps = block.steps()
         for step in steps:
             feeds = block.feed_forward in step.modules
-            sublayer = "" if len(steps) == 1 else " feed-forward" if feeds else " attention"
-            parts.append(Part(f"layer {layer}{sublayer}", (*step.modules, block.dropout), step, feeds))
-    return [*parts, Part("head", _present(decoder.norm, model.head))]
+            embeds = getattr(block, "layer_embedding", None) in step.modules
+            sublayer = " feed-forward" if feeds else " embedding" if embeds else " attention"
+            name = f"layer {layer}{sublayer if len(steps) > 1 else ''}"
+            parts.append(Part(name, (*step.modules, block.dropout), step, feeds))
+    return _with_carried([*parts, Part("head", _present(decoder.norm, model.head))])
+
+
+def _with_carried(parts: list[Part]) -> list[Part]:
+    """A value crosses every cut from the step that writes it to the last that reads it. All have the ids."""
+    needed: dict[str, Carried] = {}
+    for place in reversed(range(len(parts))):
+        if step := parts[place].step:
+            written = {value.name for value in step.writes}
+            needed = {name: value for name, value in needed.items() if name not in written}
+            needed |= {value.name: value for value in step.reads if value != TOKEN_IDS}
+            parts[place] = parts[place]._replace(carried=tuple(needed.values()))
+    return parts
 
 
 def ranks_of_modules(model: LanguageModel, stages: Sequence[Stage]) -> dict[nn.Module, int]:

@@ -1,6 +1,7 @@
 """The arithmetic of a pipeline's actions: some parts of the model, forward, on one unit.
 
 Between stages lies the residual stream: under tensor parallelism, this rank's shard of each slice's tokens.
+It travels in one message with the values that earlier steps have handed to later ones.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from torch import Tensor
 from stretto.comm import Partial
 from stretto.comm.links import Link
 from stretto.models.language_model import LanguageModel
+from stretto.models.own_loss import slice_loss_of
+from stretto.models.pipeline.message import Message
 from stretto.models.pipeline.own_embedding import ChainEmbedding
 from stretto.models.pipeline.parts import Part, has_own_embedding, parts_of
 from stretto.models.pipeline.units import Unit
@@ -28,7 +31,7 @@ from stretto.runtime.seeds import seed_dropout, seed_of
 
 
 class StageResult(NamedTuple):
-    stream: Tensor
+    stream: Tensor  # with what is carried beside it
     losses: list[Tensor]  # the sublayers' auxiliary ones
 
 
@@ -49,7 +52,8 @@ class StageRunner:
         places = range(places.start, min(places.stop, len(self.parts) - 1))
         if stream is not None and not places:
             return StageResult(stream.view_as(stream), [])
-        x = self._embed(unit, history, chain) if stream is None else stream
+        incoming, outgoing = self.message(places.start, unit), self.message(places.stop, unit)
+        x, received = (self._embed(unit, history, chain), []) if stream is None else incoming.unpack(stream)
         dtype = (x.term if isinstance(x, Partial) else x).dtype
         this = self._pass([self.parts[place] for place in places], unit, dtype, history)
 
@@ -62,6 +66,7 @@ class StageRunner:
             compiler_settings(replayed=True) if self.decoder.backend else nullcontext(),
             this.forward("partial" if stream is None else "sharded", "sharded") as schedule,
         ):
+            schedule.receive(incoming.carried, received)
             seed(0)
             handles = schedule.enter(x, rate(self.decoder.dropout) if stream is None else 0.0)
             for place in places:
@@ -69,15 +74,21 @@ class StageRunner:
                     seed(place)
                     handles = schedule.advance(handles)
             first, *others = schedule.leave(handles)
-        result = StageResult(torch.cat([first, *others]) if others else first, [])
+        handed = [schedule.carrier.read(outgoing.carried, i) for i in range(len(unit.slices))]
+        result = StageResult(outgoing.pack(torch.cat([first, *others]) if others else first, handed), [])
         this.hand_over_losses(result.losses)
         return result
+
+    def message(self, place: int, unit: Unit) -> Message:
+        """What crosses a cut just before the part at `place`."""
+        hidden_size, ranks = self.model.config.hidden_size, self.decoder.group.size
+        return Message(unit.slices, self.parts[place].carried, hidden_size, ranks)
 
     def loss(self, unit: Unit, stream: Tensor) -> Tensor:
         """The unit's summed loss, from what the last stage has left."""
         self._seed_all_ranks_alike(unit, len(self.parts) - 1)
         losses = self.finish(
-            unit, stream, lambda i, x: self.model.slice_loss(x, unit.targets[i], self.gradients)
+            unit, stream, lambda i, x: slice_loss_of(self.model, x, unit.targets[i], self.gradients)
         )
         return torch.stack(losses).sum()
 
@@ -120,4 +131,5 @@ class StageRunner:
             self.gradients,
             history,
             unit.audits,
+            unit.ids,
         )

@@ -13,7 +13,6 @@ from stretto.models.pipeline.stage import StageResult, StageRunner
 from stretto.models.pipeline.units import Unit
 from stretto.overlap.history import StoredHistory
 from stretto.overlap.pipeline import Action, Kind, Stage, chains_of
-from stretto.overlap.schedule import shard_length
 from stretto.runtime.private import labelled
 
 
@@ -57,7 +56,9 @@ class ForwardWalk:
                 with labelled(f"{action.kind.name.lower()}: unit {action.unit}, stage {action.stage}"):
                     self._act(action)
             elif destination is not None and stages[destination].rank == rank:
-                inbox = self.pipe.receive(self._new_stream(action.unit), source)
+                inbox = self.pipe.receive(
+                    self._new_message(action.unit, max(action.stage, destination)), source
+                )
                 self.inbox[action.kind, action.unit, destination] = inbox
         self.pipe.finish()
         return self.total
@@ -103,7 +104,7 @@ class ForwardWalk:
         else:
             self.pipe.send(x, rank)
 
-    def _new_stream(self, unit: int) -> Tensor:
-        model = self.runner.model
-        tokens = sum(shard_length(slice, model.decoder.group.size) for slice in self.units[unit].slices)
-        return torch.empty(tokens, model.config.hidden_size, dtype=self.route.dtype, device=self.route.device)
+    def _new_message(self, unit: int, stage: int) -> Tensor:
+        """For what enters the `stage`, or for the gradient of that."""
+        message = self.runner.message(self.route.stages[stage].parts.start, self.units[unit])
+        return torch.empty(message.shape, dtype=self.route.dtype, device=self.route.device)
