@@ -8,7 +8,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import checkpoint
 
-from stretto.ops import attention_cuda
+from stretto.ops import attention_cuda, attention_tiles
 from stretto.ops.attention import attention, attention_op, dropout_op
 from stretto.ops.continued_attention import continued_attention
 from stretto.overlap import Packing
@@ -24,12 +24,14 @@ def operands(documents, start, dtype=torch.float64, size=8):
     return q, k, v, slice.offsets, slice.bounds
 
 
-def dense(q, k, v, documents, window):
+def dense(q, k, v, documents, window, scale=None, soft_cap=None):
     owner = torch.cat([torch.full((b - a,), a) for a, b in itertools.pairwise(documents)])
     behind = torch.arange(len(k))[:, None] - torch.arange(len(k))
     seen = (owner[:, None] == owner) & (behind >= 0) & (behind < (window or len(k)))
     q, k, v = q.double(), k.double().repeat_interleave(2, 1), v.double().repeat_interleave(2, 1)
-    scores = torch.einsum("ihd,jhd->hij", q, k) / q.shape[-1] ** 0.5
+    scores = torch.einsum("ihd,jhd->hij", q, k) * (scale or q.shape[-1] ** -0.5)
+    if soft_cap:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
     return torch.einsum(
         "hij,jhd->ihd", scores.masked_fill(~seen[-len(q) :].to(DEVICE), -torch.inf).softmax(-1), v
     )
@@ -68,6 +70,42 @@ def test_a_slice_that_continues_a_row_keeps_no_joined_keys(documents, dtype, tol
     found, wanted = (torch.autograd.grad(x.sin().sum(), (q, k, v)) for x in (out, expected))
     for grad, exact in zip(found, wanted, strict=True):
         assert_near(grad, exact, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize(("size", "scale", "soft_cap"), [(64, 0.2, None), (64, 0.2, 1.5), (512, 0.05, None)])
+@pytest.mark.parametrize(
+    ("documents", "start", "window"),
+    [([0, 128, 256], 0, 0), ([0, 5, 6, 300], 0, 70), ([0, 7, 290, 300], 200, 0), ([0, 170, 400], 200, 70)],
+)
+def test_a_scale_and_a_soft_cap(documents, start, window, size, scale, soft_cap, dtype, tolerance):
+    """On a GPU, the soft cap and the wide heads take FlexAttention."""
+    q, k, v, *layout = operands(documents, start, dtype, size)
+    options = *layout, window, 0.0, scale, soft_cap
+    if start:
+        out = continued_attention(q, k[start:], v[start:], (k[:start], v[:start]), *options)
+    else:
+        out = attention(q, k, v, *options)
+    expected = dense(q, k, v, documents, window, scale, soft_cap)
+    assert_near(out, expected, tolerance)
+    wanted = torch.autograd.grad(expected.sin().sum(), (q, k, v))
+    for create_graph in (False, True):
+        grads = torch.autograd.grad(out.sin().sum(), (q, k, v), retain_graph=True, create_graph=create_graph)
+        for grad, exact in zip(grads, wanted, strict=True):
+            assert_near(grad, exact, tolerance)
+
+
+def test_a_window_costs_only_its_own_keys():
+    def scores(length):
+        offsets = torch.tensor([[0, length]] * 2)
+        parts = (tile.queries[1:] + tile.keys[1:] for tile in attention_tiles.tiles(offsets, 128))
+        return sum((q.stop - q.start) * (k.stop - k.start) for q, k in parts)
+
+    assert scores(8192) < 1.5 * 8192 * 128
+    q, k, v, *layout = operands([0, 900], 800)
+    with mock.patch("stretto.ops.attention.attention_op", wraps=attention_op) as op:
+        continued_attention(q, k[800:], v[800:], (k[:800], v[:800]), *layout, 128)
+    assert len(op.call_args.args[1]) == 127 + 100
 
 
 def test_dropout_keeps_the_mean_and_drops_its_share():

@@ -31,6 +31,32 @@ def test_matches_torch(centered, dtype, tolerance):
         assert_near(ours, theirs, 2 * tolerance)
 
 
+@pytest.mark.parametrize("zero_centered", [True, False], ids=["zero-centred", "no weight"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.01)])
+def test_other_gains(zero_centered, dtype, tolerance):
+    x, weight, _ = operands(dtype)
+    inputs = (x, weight) if zero_centered else (x,)
+    expected = F.rms_norm(x.double(), [40], 1 + weight.double() if zero_centered else None, 0.1)
+    arguments = x, weight if zero_centered else None, None, 0.1, False, zero_centered
+    y, pull = norm(*arguments), x.detach().cos()
+    with torch.no_grad():
+        for found in (y, norm(*arguments)):
+            assert found.dtype == dtype
+            assert_near(found, expected, tolerance)
+    for ours, theirs in zip(
+        *(torch.autograd.grad(z, inputs, pull.to(z)) for z in (y, expected)), strict=True
+    ):
+        assert_near(ours, theirs, 2 * tolerance)
+
+
+def test_a_zero_centred_weight_too_small_to_change_a_one_in_bf16_still_counts():
+    x = operands(torch.bfloat16)[0].detach()
+    weight = torch.full_like(x[0], 0.003, requires_grad=True)
+    assert (1 + weight == 1).all()
+    found, plain = (norm(x, w, None, 0.1, False, True).double().abs().sum() for w in (weight, 0 * weight))
+    assert (found / plain).item() == pytest.approx(1.003, abs=5e-4)
+
+
 @pytest.mark.parametrize("centered", [True, False])
 def test_opcheck(centered):
     assert set(torch.library.opcheck(norm_op, (*operands(torch.float32), 1e-5, centered)).values()) == {

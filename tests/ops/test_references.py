@@ -30,11 +30,12 @@ def test_adamw(scale):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_softmax(dtype):
+@pytest.mark.parametrize("cap", [None, 1.5])
+def test_softmax(dtype, cap):
     logits, columns = values(3, 9, dtype=dtype), torch.tensor([8, -1, -1])
     logits[2] = -math.inf
-    assert_agree(softmax.statistics, logits, columns)
-    assert_agree(softmax.gradient_, logits, columns, torch.tensor([3.0, 2.0, math.inf]))
+    assert_agree(softmax.statistics, logits, columns, cap)
+    assert_agree(softmax.gradient_, logits, columns, torch.tensor([3.0, 2.0, math.inf]), cap)
 
 
 def test_int8():

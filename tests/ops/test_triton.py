@@ -76,19 +76,21 @@ def values(*shape, dtype=torch.float32, stride=1):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize(("vocab", "stride"), [(1, 1), (9001, 1), (70, 2)])
-def test_softmax(run, dtype, vocab, stride):
+@pytest.mark.parametrize(
+    ("vocab", "stride", "cap"), [(1, 1, None), (9001, 1, None), (70, 2, None), (70, 1, 4.0)]
+)
+def test_softmax(run, dtype, vocab, stride, cap):
     logits, columns = (
         values(4, vocab, dtype=dtype, stride=stride).mul_(5),
         torch.tensor([0, vocab - 1, -1, -1]),
     )
     logits[1, : vocab // 2] = logits[2] = -math.inf
     logits[3, -1] = math.nan
-    expected = softmax.statistics(logits, columns)
-    torch.testing.assert_close(run("softmax.statistics", logits, columns)[0], expected, equal_nan=True)
+    expected = softmax.statistics(logits, columns, cap)
+    torch.testing.assert_close(run("softmax.statistics", logits, columns, cap)[0], expected, equal_nan=True)
     log_sums = expected[0].where(columns >= 0, math.inf) + 0.5
-    found = run("softmax.gradient_", logits, columns, log_sums)[1][0]
-    softmax.gradient_(logits, columns, log_sums)
+    found = run("softmax.gradient_", logits, columns, log_sums, cap)[1][0]
+    softmax.gradient_(logits, columns, log_sums, cap)
     assert torch.equal(found.isnan(), logits.isnan())
     assert_near(found.nan_to_num(), logits.nan_to_num(), TOLERANCE[dtype])
 
@@ -149,9 +151,10 @@ def test_adamw(run, dtype, stride, scale):
 
 def launches(dtype, n):
     x, columns = values(2, n, dtype=dtype), torch.zeros(2, dtype=torch.int64)
+    cap = 30.0 if n > 1 else None
     return {
-        "softmax.statistics": (x, columns),
-        "softmax.gradient_": (x, columns, values(2)),
+        "softmax.statistics": (x, columns, cap),
+        "softmax.gradient_": (x, columns, values(2), cap),
         "int8.encode": (x,),
         "int8.decode": (int8.encode(x), n, dtype),
         "int8.decode_sum": (int8.encode(x), n),

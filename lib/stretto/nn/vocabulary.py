@@ -1,5 +1,6 @@
 """The two ends of a language model, split over the vocabulary."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from stretto.nn.token_rows import TokenRows
 from stretto.ops.cross_entropy import GradientSum, linear_cross_entropy
 from stretto.ops.embedding import embedding
 from stretto.ops.moves import SHARE, SUM
+from stretto.ops.softmax import capped
 from stretto.runtime.private import is_tracing
 
 IGNORED = -100
@@ -46,7 +48,8 @@ def check_ids(ids: Tensor, size: int, what: str, ignored: int | None = None) -> 
 class VocabParallelEmbedding(ShardedModule):
     """Each rank holds some rows: ids `[...]` -> `[..., embedding_dim]`.
 
-    With `sparse`, the weight's gradient holds only the rows that were looked up.
+    With `sparse`, the weight's gradient holds only the rows that were looked up. Rows are multiplied by
+    `scale`, which is first rounded to the weight's type, as pretrained models were trained with it.
     """
 
     weight: Tensor
@@ -60,11 +63,13 @@ class VocabParallelEmbedding(ShardedModule):
         *,
         group: GroupLike = None,
         sparse: bool = False,
+        scale: float = 1.0,
         std: float = 0.02,
         **factory: Any,
     ) -> None:
         super().__init__(group)
         self.num_embeddings, self.embedding_dim, self.sparse = num_embeddings, embedding_dim, sparse
+        self.scale = scale
         self.span = partition(num_embeddings, self.group.size, _unit(num_embeddings, self.group))[
             self.group.rank
         ]
@@ -87,7 +92,9 @@ class VocabParallelEmbedding(ShardedModule):
 
     def _term(self, ids: Tensor) -> Tensor:
         x = self._look_up(ids)
-        return x if self.token_rows is None else x + self.token_rows.look_up(ids, self.lora_rows)
+        if self.token_rows is not None:
+            x = x + self.token_rows.look_up(ids, self.lora_rows)
+        return x if self.scale == 1 else x * x.new_full((), self.scale)
 
     def _look_up(self, ids: Tensor) -> Tensor:
         if self.group.size == 1:
@@ -107,6 +114,7 @@ class VocabParallelHead(ColumnParallelLinear):
     """Logits, or their cross-entropy without ever holding them all.
 
     It is split as `VocabParallelEmbedding` is, so `head.weight = embedding.weight` ties the two.
+    The logits are multiplied by `scale`. With a soft `cap`, each logit z then becomes cap * tanh(z / cap).
     """
 
     lora_rows: Tensor
@@ -119,10 +127,15 @@ class VocabParallelHead(ColumnParallelLinear):
         bias: bool = False,
         *,
         group: GroupLike = None,
+        scale: float = 1.0,
+        cap: float | None = None,
         **options: Any,
     ) -> None:
+        if cap is not None and not 0 < cap < math.inf:
+            raise StrettoError(f"cap={cap} is not valid. Give a positive number, or None for no cap.")
         unit = _unit(vocab_size, Group(group))
         super().__init__(hidden_size, vocab_size, bias, group=group, gather_output=True, unit=unit, **options)
+        self.scale, self.cap = scale, cap
 
     def train_tokens(self, tokens: Sequence[int]) -> None:
         """Add a trainable update to the rows of these ids."""
@@ -147,11 +160,14 @@ class VocabParallelHead(ColumnParallelLinear):
                 if targets.shape not in (x.shape[:-1], (x.shape[:-1].numel(),)):
                     raise StrettoError(f"targets must be {list(x.shape[:-1])}, not {list(targets.shape)}.")
                 check_ids(targets, self.out_features, "target", IGNORED)
+        bias = self.bias
+        if self.scale != 1:  # the inputs are far fewer than the logits
+            x, bias = x * self.scale, None if bias is None else bias * self.scale
         if targets is None:
-            logits = self._affine(x, self.bias)
+            logits = self._affine(x, bias)
             if self.token_rows:
                 self.token_rows.logits(x, self.lora_rows).add_to_(logits)
-            return self._gather(logits)
+            return self._gather(capped(logits, self.cap))
         first, group = (
             self.spans[self.group.rank][0].start,
             self.group.process_group if self.group.size > 1 else None,
@@ -159,5 +175,5 @@ class VocabParallelHead(ColumnParallelLinear):
         x = x.flatten(0, -2)
         extra = self.token_rows.logits(x, self.lora_rows) if self.token_rows else None
         return linear_cross_entropy(
-            x, self.weight, self.bias, targets.flatten().long(), first, group, into, extra
+            x, self.weight, bias, targets.flatten().long(), first, group, into, extra, self.cap
         )

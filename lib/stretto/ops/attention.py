@@ -31,14 +31,22 @@ backward_op.register_kernel("cuda", attention_cuda.backward)
     "stretto::attention_with_dropout", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
 )
 def dropout_op(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    bounds: Tensor,
+    window: int,
+    dropout: float,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`stretto::attention`, marked as drawing random numbers.
 
     Compiled recomputation saves and restores the generator around a marked op, which no CUDA graph can
     capture. Attention without dropout must therefore go unmarked.
     """
-    return attention_op(q, k, v, offsets, bounds, window, dropout)
+    return attention_op(q, k, v, offsets, bounds, window, dropout, scale, soft_cap)
 
 
 @backward_op.register_fake
@@ -47,7 +55,7 @@ def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, T
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    q, k, v, offsets, bounds, ctx.window, ctx.dropout = inputs
+    q, k, v, offsets, bounds, *ctx.options = inputs
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(q, k, v, *output, offsets, bounds)
 
@@ -56,13 +64,14 @@ def gradients(grad: Tensor, *operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`stretto::attention_backward` or, where a higher derivative may follow, its formulas."""
     if not torch.is_grad_enabled():
         return backward_op(grad, *operands)
-    if (dropout := operands[-1]) and attention_cuda.is_fused(grad, dropout):
+    *_, dropout, _, soft_cap = operands
+    if dropout and not soft_cap and attention_cuda.is_fused(grad, dropout):
         raise RuntimeError("Flash attention's dropout cannot be differentiated twice: use eval() or float32.")
     return attention_tiles.backward(grad, *operands)
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    return *gradients(grad, *ctx.saved_tensors, ctx.window, ctx.dropout), None, None, None, None
+    return *gradients(grad, *ctx.saved_tensors, *ctx.options), *[None] * (len(ctx.needs_input_grad) - 3)
 
 
 for _op in (attention_op, dropout_op):
@@ -73,8 +82,19 @@ autocast_like_linear("attention_with_dropout")
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int = 0, dropout: float = 0.0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    bounds: Tensor,
+    window: int = 0,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> Tensor:
-    """Returns `[n, heads, size]`. With a `window`, a token sees that many tokens, itself included."""
+    """Returns `[n, heads, size]`. With a `window`, a token sees that many tokens, itself included.
+
+    A score is q . k times `scale`, by default size ** -0.5. A `soft_cap` c turns it into c * tanh(score / c).
+    """
     op = dropout_op if dropout else attention_op
-    return op(q, k, v, offsets, bounds, window, dropout)[0]
+    return op(q, k, v, offsets, bounds, window, dropout, scale, soft_cap)[0]

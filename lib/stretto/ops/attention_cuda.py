@@ -91,21 +91,37 @@ def _flash_window(window: int) -> dict[str, Any]:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    bounds: Tensor,
+    window: int,
+    dropout: float,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if not is_fused(q, dropout):
-        return attention_tiles.forward(q, k, v, offsets, bounds, window, dropout)
+    if soft_cap or not is_fused(q, dropout):
+        return attention_tiles.forward(q, k, v, offsets, bounds, window, dropout, scale, soft_cap)
     q, k, v = map(_aligned, (q, k, v))
     length = bounds.tolist()[0]
     with torch.cuda.device(q.device):
         if _prefers_cudnn(q, k, v, bounds, window, dropout):
             rows = (_rows(x, length) for x in (q, k, v))
-            out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*rows, None, True, 0.0, True)
+            out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*rows, None, True, 0.0, True, scale=scale)
             lse = lse.transpose(0, 1).reshape(q.shape[1], -1).contiguous()
             return _tokens(out), lse, q.new_empty(2, dtype=torch.int64)
         # Flash attention aligns a causal mask bottom-right, as a slice that continues a document needs.
         out, lse, state, *_ = aten._flash_attention_forward(
-            q, k, v, *_flash_sizes(offsets, bounds), dropout, True, False, **_flash_window(window)
+            q,
+            k,
+            v,
+            *_flash_sizes(offsets, bounds),
+            dropout,
+            True,
+            False,
+            scale=scale,
+            **_flash_window(window),
         )
     return out.contiguous(), lse, state.view(torch.int64)
 
@@ -122,9 +138,13 @@ def backward(
     bounds: Tensor,
     window: int,
     dropout: float,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if not is_fused(q, dropout):
-        return attention_tiles.backward(grad, q, k, v, out, lse, state, offsets, bounds, window, dropout)
+    if soft_cap or not is_fused(q, dropout):
+        return attention_tiles.backward(
+            grad, q, k, v, out, lse, state, offsets, bounds, window, dropout, scale, soft_cap
+        )
     q, k, v = map(_aligned, (q, k, v))
     length = bounds.tolist()[0]
     operands, unused = (_aligned(grad.contiguous()), q, k, v, out), state.new_empty(())
@@ -134,12 +154,12 @@ def backward(
             # cuDNN is given the strides of size-1 dimensions too, which `contiguous` would leave as they are.
             lse = _rows(lse.T, length).unsqueeze(-1).clone(memory_format=torch.contiguous_format)
             dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
-                *rows, lse, unused, unused, None, None, None, length, length, 0.0, True
+                *rows, lse, unused, unused, None, None, None, length, length, 0.0, True, scale=scale
             )
             return _tokens(dq), _tokens(dk), _tokens(dv)
         sizes, random = _flash_sizes(offsets, bounds), (state.view(torch.uint64), unused)
         dq, dk, dv = aten._flash_attention_backward(
-            *operands, lse, *sizes, dropout, True, *random, **_flash_window(window)
+            *operands, lse, *sizes, dropout, True, *random, scale=scale, **_flash_window(window)
         )
     if len(k) > len(q):  # the kernel never writes the rows of keys that precede the first document
         unseen = (torch.arange(len(k), device=k.device) < offsets[1, 0])[:, None, None]

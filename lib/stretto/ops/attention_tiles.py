@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stretto.ops.softmax import cap_slope, capped
+
 TILE = 256  # the most queries in a tile that has a mask
 
 
@@ -39,7 +41,7 @@ def tiles(offsets: Tensor, window: int, whole_above: float = math.inf) -> Iterat
     for (n, m), equal in itertools.groupby(sizes):
         runs, unlimited = len(list(equal)), not 0 < window < m
         # An explicit mask has a bounded number of rows, so memory is linear in length.
-        height = 64 if m <= 512 else TILE
+        height = 64 if (m if unlimited else window) <= 512 else TILE
         if unlimited and n == m > whole_above:
             height = n
         for first in range(0, n, height):
@@ -63,13 +65,23 @@ def causal_mask(q: Tensor, k: Tensor, window: int) -> Tensor:
 class _Dense:
     """One tile in ordinary differentiable operations."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float, seed: int) -> None:
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        seed: int,
+        window: int,
+        dropout: float,
+        scale: float | None,
+        soft_cap: float | None,
+    ) -> None:
         wide = torch.promote_types(q.dtype, torch.float32)
-        self.scale = q.shape[-1] ** -0.5
+        self.scale, self.soft_cap = q.shape[-1] ** -0.5 if scale is None else scale, soft_cap
         self.q = q.to(wide).unflatten(1, (k.shape[1], -1))  # [runs, kv heads, group, run, size]
         self.k, self.v = k.to(wide).unsqueeze(2), v.to(wide).unsqueeze(2)
-        self.scores = (self.q * self.scale) @ self.k.mT + causal_mask(self.q, self.k, window)
-        self.weights = self.dropped = self.scores.softmax(-1)
+        self.scores = capped((self.q * self.scale) @ self.k.mT, soft_cap)
+        self.weights = self.dropped = (self.scores + causal_mask(self.q, self.k, window)).softmax(-1)
         if dropout:
             generator = torch.Generator(q.device).manual_seed(seed)
             kept = torch.rand(self.weights.shape, generator=generator, device=q.device) >= dropout
@@ -82,6 +94,8 @@ class _Dense:
         grad = grad.to(self.q.dtype).unflatten(1, self.q.shape[1:3])
         pull = grad @ self.v.mT * self.dropped
         scores = pull - self.weights * pull.sum(-1, keepdim=True)
+        if self.soft_cap:
+            scores = scores * cap_slope(self.scores, self.soft_cap)
         dq, dk = scores @ self.k * self.scale, (scores.mT @ self.q).sum(2) * self.scale
         return dq.flatten(1, 2), dk, (self.dropped.mT @ grad).sum(2)
 
@@ -93,13 +107,23 @@ def new_results(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    bounds: Tensor,
+    window: int,
+    dropout: float,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, state = new_results(q)
     if dropout:
         state = torch.randint(2**62, (2,), device=q.device)
     for i, tile in enumerate(tiles(offsets, window) if q.numel() else ()):
-        dense = _Dense(*tile.operands(q, k, v), window, dropout, int(state[0]) + i if dropout else 0)
+        dense = _Dense(
+            *tile.operands(q, k, v), int(state[0]) + i if dropout else 0, window, dropout, scale, soft_cap
+        )
         tile.take(out, tile.queries).copy_(dense.forward())
     return out, lse, state
 
@@ -116,12 +140,16 @@ def backward(
     bounds: Tensor,
     window: int,
     dropout: float,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not q.numel():  # a rank without heads stays connected to the graph
         return (grad + q).contiguous(), (k * 0).contiguous(), (v * 0).contiguous()
 
     def gradients(i: int, tile: Tile) -> Sequence[Tensor]:
-        dense = _Dense(*tile.operands(q, k, v), window, dropout, int(state[0]) + i if dropout else 0)
+        dense = _Dense(
+            *tile.operands(q, k, v), int(state[0]) + i if dropout else 0, window, dropout, scale, soft_cap
+        )
         return dense.backward(tile.take(grad, tile.queries))
 
     return sum_gradients(q, k, v, list(tiles(offsets, window)), gradients)

@@ -8,10 +8,21 @@ call, and keep the parts. They are opaque, so that the compiler does not keep th
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.ops import attention, attention_tiles
 from stretto.ops.dispatch import autocast_like_linear
+
+
+def _joined(
+    k: Tensor, v: Tensor, earlier_k: Tensor, earlier_v: Tensor, offsets: Tensor, window: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The keys and values that the window reaches, and the offsets among them."""
+    unseen = max(len(earlier_k) - window + 1, 0) if window else 0
+    if unseen:
+        offsets = torch.stack([offsets[0], (offsets[1] - unseen).clamp(min=0)])
+    return torch.cat([earlier_k[unseen:], k]), torch.cat([earlier_v[unseen:], v]), offsets
 
 
 def _forward(
@@ -24,9 +35,11 @@ def _forward(
     bounds: Tensor,
     window: int,
     dropout: float,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    k, v = torch.cat([earlier_k, k]), torch.cat([earlier_v, v])
-    return attention.attention_op(q, k, v, offsets, bounds, window, dropout)
+    k, v, offsets = _joined(k, v, earlier_k, earlier_v, offsets, window)
+    return attention.attention_op(q, k, v, offsets, bounds, window, dropout, scale, soft_cap)
 
 
 def _gradients(
@@ -43,10 +56,17 @@ def _gradients(
     bounds: Tensor,
     window: int,
     dropout: float,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of q, of all keys and of all values."""
-    k, v = torch.cat([earlier_k, k]), torch.cat([earlier_v, v])
-    return attention.gradients(grad, q, k, v, out, lse, state, offsets, bounds, window, dropout)
+    keys = len(earlier_k) + len(k)
+    k, v, offsets = _joined(k, v, earlier_k, earlier_v, offsets, window)
+    options = window, dropout, scale, soft_cap
+    dq, dk, dv = attention.gradients(grad, q, k, v, out, lse, state, offsets, bounds, *options)
+    if unseen := keys - len(k):
+        dk, dv = (F.pad(x, (0, 0, 0, 0, unseen, 0)) for x in (dk, dv))
+    return dq, dk, dv
 
 
 _plain_op = torch.library.custom_op("stretto::attention_continued", _forward, mutates_args=())
@@ -66,7 +86,7 @@ def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, earlier_k: Tensor, *_: Any)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    *operands, offsets, bounds, ctx.window, ctx.dropout = inputs
+    (*operands, offsets, bounds), ctx.options = inputs[:7], inputs[7:]
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(*operands, *output, offsets, bounds)
 
@@ -74,9 +94,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     backward: Any = _gradients if torch.is_grad_enabled() else _backward_op
-    dq, dk, dv = backward(grad, *saved, ctx.window, ctx.dropout)
+    dq, dk, dv = backward(grad, *saved, *ctx.options)
     earlier = saved[3].shape[0]
-    return dq, dk[earlier:], dv[earlier:], dk[:earlier], dv[:earlier], None, None, None, None
+    return (
+        dq,
+        dk[earlier:],
+        dv[earlier:],
+        dk[:earlier],
+        dv[:earlier],
+        *[None] * (len(ctx.needs_input_grad) - 5),
+    )
 
 
 for _op in (_plain_op, _dropout_op):
@@ -95,7 +122,9 @@ def continued_attention(
     bounds: Tensor,
     window: int = 0,
     dropout: float = 0.0,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> Tensor:
     """`attention` to the `earlier` keys and values followed by `k` and `v`."""
     op = _dropout_op if dropout else _plain_op
-    return op(q, k, v, *earlier, offsets, bounds, window, dropout)[0]
+    return op(q, k, v, *earlier, offsets, bounds, window, dropout, scale, soft_cap)[0]

@@ -68,6 +68,7 @@ def linear_cross_entropy(
     group: ProcessGroup | None,
     into: GradientSum | None = None,
     extra: ExtraLogits | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """The summed cross-entropy of `x @ weight.T + bias`: a scalar in at least fp32, equal on all ranks.
 
@@ -76,6 +77,7 @@ def linear_cross_entropy(
     bias     [v]
     targets  [n], ids in the whole vocabulary. Negative ones are ignored; too large ones cost infinity.
     extra    added to some logits. So a few rows of a frozen weight train without a gradient for all of it.
+    cap      a soft cap: the logits z, with `extra`, become cap * tanh(z / cap)
     """
     if x.dim() != 2 or x.shape[1:] != weight.shape[1:] or targets.shape != x.shape[:1]:
         raise StrettoError(
@@ -83,14 +85,14 @@ def linear_cross_entropy(
             f"{list(targets.shape)}. Pass [tokens, hidden], [vocabulary, hidden] and [tokens]."
         )
     if not fusion.on:  # autograd then brings the weight's gradient to its sum
-        return reference(x, weight, bias, targets, first, group, extra)
+        return reference(x, weight, bias, targets, first, group, extra, cap)
     needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias)]
     name = group.group_name if group is not None and group.size() > 1 else None
     if extra is not None:
-        return _WithExtra.apply(x.to(weight.dtype), weight, bias, *extra, targets, first, name, needs)
+        return _WithExtra.apply(x.to(weight.dtype), weight, bias, *extra, targets, first, name, needs, cap)
     if into is not None and needs[1]:
-        return _Summing.apply(x, weight, bias, targets, first, name, [needs[0], False, needs[2]], into)
-    return _fused(x, weight, bias, targets, first, name, needs)[0]
+        return _Summing.apply(x, weight, bias, targets, first, name, [needs[0], False, needs[2]], cap, into)
+    return _fused(x, weight, bias, targets, first, name, needs, cap)[0]
 
 
 def reference(
@@ -101,12 +103,14 @@ def reference(
     first: int,
     group: ProcessGroup | None,
     extra: ExtraLogits | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """The same loss from all the logits at once, differentiable to any order."""
     logits = F.linear(x, weight, bias).to(softmax.wide(x.dtype))
     if extra:
         extra.add_to_(logits)
-    logits = F.pad(logits, (0, 1), value=-math.inf)  # so that an empty local vocabulary has a maximum
+    # With one more column, an empty local vocabulary has a maximum.
+    logits = F.pad(softmax.capped(logits, cap), (0, 1), value=-math.inf)
     peak = logits.detach().amax(1, keepdim=True)
     if group is not None:
         peak = _c10d.wait_tensor(_c10d.all_reduce(peak, "max", group.group_name))
@@ -132,9 +136,10 @@ def _fused(
     first: int,
     group: str | None,
     needs: Sequence[bool],
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The loss, and its gradients for x, weight and bias; those that `needs` leaves out are empty."""
-    return _by_chunks(x, weight, bias, targets, first, group, needs, None)
+    return _by_chunks(x, weight, bias, targets, first, group, needs, cap, None)
 
 
 def _by_chunks(
@@ -145,6 +150,7 @@ def _by_chunks(
     first: int,
     group: str | None,
     needs: Sequence[bool],
+    cap: float | None,
     into: GradientSum | None,
     extra: ExtraLogits | None = None,
     grad_extra: ExtraLogits | None = None,
@@ -155,11 +161,11 @@ def _by_chunks(
     loss, grad_x, grad_weight, grad_bias = _empty_results(x, weight, bias, targets, first, group, needs)
     for total in (loss, grad_bias) if len(x) else (loss, grad_bias, grad_weight):
         total.zero_()
-    for rows, logits, (log_sums, picked) in _chunks(x, weight, bias, local_vocab, columns, group, extra):
+    for rows, logits, (log_sums, picked) in _chunks(x, weight, bias, local_vocab, columns, group, extra, cap):
         counted = targets[rows] >= 0
         loss += (log_sums - picked).where(counted, 0).sum()
         if into or grad_extra or any(needs):  # an infinite sum leaves a row no gradient
-            softmax.gradient_(logits, columns[rows], log_sums.where(counted, math.inf))
+            softmax.gradient_(logits, columns[rows], log_sums.where(counted, math.inf), cap)
         for own, grad in grad_extra.pairs(logits, rows) if grad_extra else ():
             grad.copy_(own)
         if needs[0]:
@@ -187,6 +193,7 @@ def _empty_results(
     first: int,
     group: str | None,
     needs: Sequence[bool],
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     wide = softmax.wide(x.dtype)
     return (
@@ -228,6 +235,7 @@ def _chunks(
     columns: Tensor,
     group: str | None,
     extra: ExtraLogits | None,
+    cap: float | None,
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each chunk's rows, its logits (in a buffer that is reused) and its statistics over all ranks."""
     size = chunk_rows(x.is_cuda, None if group else len(weight))
@@ -241,7 +249,7 @@ def _chunks(
         if extra:
             extra.add_to_(logits, rows)
         logits[:, local_vocab:].fill_(-math.inf)
-        found = softmax.statistics(logits, columns[rows])
+        found = softmax.statistics(logits, columns[rows], cap)
         if group:
             found = _start_gathering(found, group)
         started.append((rows, logits, found))
@@ -264,7 +272,7 @@ def _start_gathering(x: Tensor, name: str) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.first, ctx.group, ctx.computed = inputs
+    *tensors, ctx.first, ctx.group, ctx.computed, ctx.cap = inputs
     ctx.save_for_backward(*tensors, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -278,11 +286,11 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
         found = [None] * 3
     elif torch.is_grad_enabled() or any(n and not c for n, c in zip(needs, ctx.computed, strict=True)):
         group = process_group_named(ctx.group) if ctx.group else None
-        loss = partial(reference, targets=targets, first=ctx.first, group=group)
+        loss = partial(reference, targets=targets, first=ctx.first, group=group, cap=ctx.cap)
         found = differentiate(loss, (x, weight, bias), grad, needs)
     else:
         found = [_scaled(g, grad, x.dtype) if n else None for g, n in zip(gradients, needs, strict=True)]
-    return *found, None, None, None, None
+    return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
 
 @on_cpu(cpu.scaled)
@@ -320,11 +328,13 @@ class _WithExtra(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
-        weight, bias, values, bounds, targets, first, group, needs = arguments
+        weight, bias, values, bounds, targets, first, group, needs, cap = arguments
         extra, grad_extra = ExtraLogits(values, bounds), ExtraLogits(torch.empty_like(values), bounds)
         wanted = grad_extra if ctx.needs_input_grad[3] else None
         with torch.autocast(x.device.type, enabled=False):
-            loss, *gradients = _by_chunks(x, weight, bias, targets, first, group, needs, None, extra, wanted)
+            loss, *gradients = _by_chunks(
+                x, weight, bias, targets, first, group, needs, cap, None, extra, wanted
+            )
         ctx.save_for_backward(*gradients, grad_extra.values)
         ctx.dtypes = x.dtype, x.dtype, x.dtype, values.dtype
         return loss

@@ -24,6 +24,11 @@ def _wide(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
+def gain(weight: Tensor, zero_centered: bool) -> Tensor:
+    """What the normed values are multiplied by. In bf16, 1 + weight would lose most of a small weight."""
+    return 1 + weight.to(_wide(weight)) if zero_centered else weight
+
+
 def reference(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Tensor:
     """The plain formula, which the compiler can fuse with its neighbours."""
     y = x.to(_wide(x))
@@ -47,11 +52,20 @@ def forward(
 def _fused_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    x, weight, width = x.contiguous(), weight.to(x.dtype), x.shape[-1:]  # the kernels want one type
+    dtype, width = x.dtype, x.shape[-1:]
+    x, weight = _in_one_type(x, weight)
     if centered:
-        return torch.native_layer_norm(x, width, weight, None if bias is None else bias.to(x.dtype), eps)
+        bias = None if bias is None else bias.to(x.dtype)
+        y, mean, rstd = torch.native_layer_norm(x, width, weight, bias, eps)
+        return y.to(dtype), mean, rstd
     y, rstd = aten._fused_rms_norm(x, width, weight, eps)
-    return y if bias is None else y.add_(bias), torch.zeros_like(rstd), rstd
+    return (y if bias is None else y.add_(bias)).to(dtype), torch.zeros_like(rstd), rstd
+
+
+def _in_one_type(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """As torch's kernels want them. The type is the wider one, so that a gain in fp32 is not rounded."""
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    return x.contiguous().to(dtype), weight.to(dtype)
 
 
 def backward(
@@ -73,14 +87,18 @@ def _fused_backward(
     grad: Tensor, saved: Sequence[Any], eps: float, centered: bool, needs: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     x, weight, bias, mean, rstd = saved
-    x, grad, weight, width = x.contiguous(), grad.contiguous(), weight.to(x.dtype), x.shape[-1:]
+    if not (centered or x.is_cuda):  # few other back ends have RMSNorm's backward kernel
+        return _reference_backward(grad, saved, eps, centered, needs)
+    dtype, width = x.dtype, x.shape[-1:]
+    x, weight = _in_one_type(x, weight)
+    grad = grad.contiguous().to(x.dtype)
     if centered:
         bias = None if bias is None else bias.to(x.dtype)
-        return aten.native_layer_norm_backward(grad, x, width, mean, rstd, weight, bias, list(needs))
-    if not x.is_cuda:  # few other back ends have RMSNorm's backward kernel
-        return _reference_backward(grad, saved, eps, centered, needs)
-    grads = aten._fused_rms_norm_backward(grad, x, width, rstd, weight, list(needs[:2]))
-    return *grads, grad.reshape(-1, *width).sum(0) if needs[2] else None
+        dx, *rest = aten.native_layer_norm_backward(grad, x, width, mean, rstd, weight, bias, list(needs))
+    else:
+        dx, grad_weight = aten._fused_rms_norm_backward(grad, x, width, rstd, weight, list(needs[:2]))
+        rest = [grad_weight, grad.reshape(-1, *width).sum(0) if needs[2] else None]
+    return dx.to(dtype) if needs[0] else None, *rest
 
 
 norm_op = torch.library.custom_op("stretto::norm", forward, mutates_args=())
@@ -108,13 +126,27 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
 norm_op.register_autograd(_backward, setup_context=_save)
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Tensor:
-    """LayerNorm over the last dimension if `centered`, else RMSNorm."""
+def norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    zero_centered: bool = False,
+) -> Tensor:
+    """LayerNorm over the last dimension if `centered`, else RMSNorm.
+
+    The result is multiplied by `weight`, if there is one, or with `zero_centered` by 1 + `weight`.
+    """
+    weight = x.new_ones(x.shape[-1]) if weight is None else gain(weight, zero_centered)
     if torch.compiler.is_compiling() or not fusion.on:
         return reference(x, weight, bias, eps, centered)
-    is_small = x.numel() <= _SMALL and not torch.is_grad_enabled() and x.dtype == weight.dtype
-    if is_small and centered:
-        return torch.layer_norm(x, weight.shape, weight, bias, eps)
-    if is_small and bias is None:
-        return torch.rms_norm(x, weight.shape, weight, eps)
+    is_small = x.numel() <= _SMALL and not torch.is_grad_enabled()
+    if is_small and x.dtype == weight.dtype:
+        if centered:
+            return torch.layer_norm(x, weight.shape, weight, bias, eps)
+        if bias is None:
+            return torch.rms_norm(x, weight.shape, weight, eps)
+    elif is_small and zero_centered and not centered and bias is None:
+        return torch.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
     return norm_op(x, weight, bias, eps, centered)[0]

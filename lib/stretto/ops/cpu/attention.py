@@ -1,4 +1,7 @@
-"""Attention by torch's flash kernel for CPUs, one tile of queries at a time. That kernel has no dropout."""
+"""Attention by torch's flash kernel for CPUs, one tile of queries at a time.
+
+That kernel has no dropout and no soft cap.
+"""
 
 from collections.abc import Sequence
 
@@ -39,21 +42,29 @@ def _split_off_past(offsets: Tensor, window: int) -> tuple[Tensor, Tile | None]:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, bounds: Tensor, window: int, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    bounds: Tensor,
+    window: int,
+    dropout: float,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = map(_dense_heads, (q, k, v))
-    if dropout or not q.numel():
-        return attention_tiles.forward(q, k, v, offsets, bounds, window, dropout)
+    if dropout or soft_cap or not q.numel():
+        return attention_tiles.forward(q, k, v, offsets, bounds, window, dropout, scale, soft_cap)
     out, lse, state = new_results(q)
     offsets, past = _split_off_past(offsets, window)
     for tile in tiles(offsets, window, _LONG):
         operands = tile.operands(q, k, v)
         mask = None if tile.square else causal_mask(*operands[:2], window)
-        y, sums = _flash(*operands, 0.0, tile.square, attn_mask=mask)
+        y, sums = _flash(*operands, 0.0, tile.square, attn_mask=mask, scale=scale)
         tile.take(lse.T, tile.queries).copy_(sums)
         tile.take(out, tile.queries).copy_(y)
     if past:  # each set of keys counts by its share of the softmax's sum
-        y, sums = _flash(*past.operands(q, k, v))
+        y, sums = _flash(*past.operands(q, k, v), scale=scale)
         own_y, own_sums = past.take(out, past.queries), past.take(lse.T, past.queries)
         own_y.copy_(own_y.to(sums.dtype).lerp(y.to(sums.dtype), (sums - own_sums).sigmoid()[..., None]))
         own_sums.copy_(own_sums.logaddexp(sums))
@@ -72,10 +83,14 @@ def backward(
     bounds: Tensor,
     window: int,
     dropout: float,
+    scale: float | None = None,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = map(_dense_heads, (q, k, v))
-    if dropout or not q.numel():
-        return attention_tiles.backward(grad, q, k, v, out, lse, state, offsets, bounds, window, dropout)
+    if dropout or soft_cap or not q.numel():
+        return attention_tiles.backward(
+            grad, q, k, v, out, lse, state, offsets, bounds, window, dropout, scale, soft_cap
+        )
 
     offsets, past = _split_off_past(offsets, window)
 
@@ -83,7 +98,7 @@ def backward(
         operands = tile.operands(q, k, v)
         dy, y, sums = (tile.take(x, tile.queries) for x in (grad, out, lse.T))
         mask = None if tile.square or tile is past else causal_mask(*operands[:2], window)
-        return _flash_backward(dy, *operands, y, sums, 0.0, tile.square, attn_mask=mask)
+        return _flash_backward(dy, *operands, y, sums, 0.0, tile.square, attn_mask=mask, scale=scale)
 
     dq, dk, dv = sum_gradients(q, k, v, list(tiles(offsets, window, _LONG)), gradients)
     if past:
