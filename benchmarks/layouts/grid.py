@@ -22,13 +22,15 @@ def _hand(*layouts: str) -> list[str]:
 
 _ZBV, _INTERLEAVED = "pipeline:zbv:plain-head", "pipeline:interleaved-zb:plain-head"
 GRID = {
-    "8x8k": Cell(_hand("pp=8"), [_INTERLEAVED, _ZBV, "fsdp:keep"]),
-    "8x8k-fast": Cell(_hand("pp=8"), ["fsdp:keep"]),
-    "1x32k": Cell(_hand("pp=8"), ["ulysses:keep"]),
-    "tied-1b:rows=64:length=1024": Cell(_hand("pp=1 tp=1", "pp=2 tp=1"), ["ddp"]),
-    "two-nodes:length=2048": Cell(_hand("pp=2 tp=1", "pp=8"), [_ZBV]),
-    "8x8k-slow": Cell(_hand("pp=8"), [_ZBV], held_out=True),
-    "tied-3b:gflops=0.25": Cell(_hand("pp=8"), ["fsdp:keep"], held_out=True),
+    "8x8k": Cell(_hand("pp=8", "pp=4 tp=1", "pp=1 tp=1"), [_INTERLEAVED, _ZBV, "fsdp:keep"]),
+    "8x8k-fast": Cell(_hand("pp=8", "pp=1 tp=2"), ["fsdp:keep"]),
+    "1x32k": Cell(_hand("pp=8", "pp=8 slices=16 stages=4", "pp=4 tp=2"), ["ulysses:keep"]),
+    "tied-1b:rows=64:length=1024": Cell(
+        _hand("pp=1 tp=1", "pp=2 tp=1", "pp=4 tp=1 micro_batch=2 stages=4", "pp=8"), ["ddp", "fsdp:keep"]
+    ),
+    "two-nodes:length=2048:gflops=0.25": Cell(_hand("pp=8", "pp=4 tp=1", "pp=2 tp=2"), [_ZBV]),
+    "8x8k-slow": Cell(_hand("pp=8", "pp=4 tp=1"), [_ZBV], held_out=True),
+    "tied-3b:gflops=0.25": Cell(_hand("pp=8", "pp=1 tp=1"), ["fsdp:keep"], held_out=True),
     "real-8x512": Cell(_hand("pp=1 tp=1", "pp=2"), [_ZBV, "ddp"]),
     "real-1x4k": Cell(_hand("pp=2 slices=16 stages=2"), ["ulysses:keep"]),
 }
