@@ -19,6 +19,10 @@ import torch.distributed as dist
 WORLD = int(os.environ.get("STRETTO_TEST_RANKS", 4))
 # STRETTO_TEST_DEVICE=cuda runs the same test bodies over NCCL; one card is enough.
 DEVICE = torch.device(os.environ.get("STRETTO_TEST_DEVICE", "cpu"))
+# Imported once, by the process that all ranks are forked from. None of them may touch a GPU.
+PRELOADED = ["torch._inductor.compile_fx", "torch.distributed.checkpoint", "hydra", "pytest", "hypothesis"]
+PRELOADED += ["deepspeed", "peft", "transformers.modeling_utils"] if DEVICE.type == "cpu" else []
+os.environ["DS_ACCELERATOR"] = DEVICE.type  # DeepSpeed reads it on import
 torch.backends.cudnn.allow_tf32 = False  # or a convolution in fp32 would be good to three digits
 
 
@@ -66,10 +70,11 @@ class Pool:
 
     def start(self):
         self.folder = tempfile.TemporaryDirectory()
-        spawn = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
         for rank in range(WORLD):
-            ours, theirs = spawn.Pipe()
-            process = spawn.Process(target=_serve, args=(rank, f"{self.folder.name}/store", theirs))
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, f"{self.folder.name}/store", theirs))
             process.start()
             theirs.close()
             self.processes.append(process)

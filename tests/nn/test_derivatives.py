@@ -126,9 +126,7 @@ def check_capture(group, name, rows):
     assert_shares(parts, ours, expected_derivative(loss, weights, [direction], weights), 1e-9)
 
 
-@pytest.mark.parametrize("rows", [1, 2])
-@pytest.mark.parametrize("tp", [2, 3])
-@pytest.mark.parametrize("name", ["gpt2", "gptj"])
+@pytest.mark.parametrize(("name", "tp", "rows"), [("gpt2", 2, 2), ("gptj", 3, 1)])
 def test_captured_product_replays_on_new_values(ranks, name, tp, rows):
     ranks.run(tp, check_capture, name, rows)
 

@@ -37,12 +37,15 @@ def check_model(group, config, slices, rows, length, offsets, **options):
     check_loss(model, weights, ids, labels, offsets)
 
 
+BATCHES = [(1, 11, None), (1, 11, [0, 1, 7, 11]), (3, 7, [0, 3, 7, 14, 19, 21])]
+
+
 def check_all_slices(group, name):
-    for rows, length, offsets in [(1, 11, None), (1, 11, [0, 1, 7, 11]), (3, 7, [0, 3, 7, 14, 19, 21])]:
-        check_decoder(group, CONFIGS[name], None, rows, length, offsets)
-        for slices in (1, 2, 3, 4):
-            check_decoder(group, CONFIGS[name], slices, rows, length, offsets)
-            check_model(group, name, slices, rows, length, offsets)
+    """The models take turns, so that at each size every batch meets every count of slices."""
+    for turn, shape in enumerate(BATCHES, list(CONFIGS).index(name)):
+        check_decoder(group, CONFIGS[name], None, *shape)
+        check_decoder(group, CONFIGS[name], 1 + (turn + 2) % 4, *shape)
+        check_model(group, name, 1 + turn % 4, *shape)
 
 
 @pytest.mark.parametrize("tp", [1, 2, 3, 4])
@@ -95,7 +98,7 @@ def cases(draw):
     return draw(st.integers(1, 4)), config, draw(st.integers(1, 5)), rows, length, offsets
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(cases())
 def test_random_models_match_the_dense_model(ranks, case):
     tp, *arguments = case

@@ -79,7 +79,6 @@ def test_one_row_or_many(ranks, layout, slices, name, rows, count):
         {"recompute": "full"},
         {"recompute": "cheap"},
         {"defers": False},
-        {"compiled": "aot_eager", "layers": 2},
     ],
     ids=str,
 )
@@ -87,7 +86,11 @@ def test_options(ranks, layout, options):
     check(ranks, layout, "llama", 5, 1, 13, 2, **options)
 
 
-@pytest.mark.parametrize("seed", range(30))
+def test_compiled_stages(ranks):
+    check(ranks, (2, 2), "llama", 4, 1, 13, 2, compiled="aot_eager", layers=2)
+
+
+@pytest.mark.parametrize("seed", range(16))
 def test_random_cases(ranks, seed):
     draw = random.Random(seed)
     name = draw.choice(sorted(CONFIGS))

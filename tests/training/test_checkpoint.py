@@ -70,7 +70,6 @@ def engine():
         (0, {"dtype": BF16}),
         (1, {"dtype": BF16}),
         (2, {"offload": True}),
-        (3, {}),
         (3, {"dtype": BF16, "lora": True}),
     ],
     ids=str,

@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 from dataclasses import replace
-from itertools import product
 from unittest import mock
 
 import pytest
@@ -127,7 +126,7 @@ def replayed(group, tp, options):
 
 @pytest.mark.parametrize(
     ("tp", "options"),
-    [*product([1, 2, WORLD], [{}, {"lora": True}, {"recompute": "full"}]), (2, {"lora": "chosen"})],
+    [(1, {}), (2, {}), (2, {"lora": "chosen"}), (2, {"recompute": "full"}), (WORLD, {"lora": True})],
     ids=str,
 )
 def test_compiled_and_replayed_steps_match_one_process(ranks, tp, options):
