@@ -106,9 +106,9 @@ def test_generation_keeps_off_cudnn_which_plans_for_each_length():
     model, _ = build(None, GPTConfig(23, 16, 1, 2, max_positions=40))
     attend, allowed = torch.nn.functional.scaled_dot_product_attention, []
 
-    def watched(*arguments):
+    def watched(*arguments, **options):
         allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return attend(*arguments)
+        return attend(*arguments, **options)
 
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", watched):
         for _ in model.generate([[1, 2, 3]], max_new_tokens=3):

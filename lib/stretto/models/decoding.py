@@ -1,8 +1,9 @@
 """Generation: the prompts go through the overlapped decoder once, then tokens come from a cache."""
 
 import bisect
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stretto.errors import StrettoError
+from stretto.models.cache import Cache
+from stretto.nn.builtin import is_builtin
 from stretto.nn.vocabulary import check_ids
 from stretto.overlap import Context, Packing, Slice
-from stretto.overlap.slices import Past
+from stretto.overlap.slices import Past, Recurrence, State, by_token, run_recurrence, states_in
 from stretto.overlap.steps import Given, Runner, Step, StepResult
 from stretto.runtime.options import Bounds
+from stretto.runtime.private import never_compiled
 
 LONG = 512  # tokens in each slice from which a compiled model reads prompts with compiled steps
 # Not cuDNN, which builds a plan for each new length, and every token makes the keys longer.
@@ -25,62 +29,20 @@ _ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBa
 type Choose = Callable[[Tensor], Tensor]  # from logits `[prompts, vocab]` to tokens `[prompts]`
 
 _NOT_CACHED = (
-    "Generation caches one call of context.attend for each step of a block, and no other mixing of tokens: "
-    "call the model on the whole sequence for each new token instead."
+    "Generation caches the states of context.scan, and one call of context.attend for each step of a block, "
+    "but no other mixing of tokens: call the model on the whole sequence for each new token instead."
 )
 
 
-class Cache:
-    """Each layer's keys and values, `[2, prompts, kv heads, room, size]`, by position."""
-
-    def __init__(self, lengths: list[int], most: int) -> None:
-        self.layers: dict[int, Tensor] = {}
-        self.prompts, self.longest, self.ragged = len(lengths), max(lengths), len(set(lengths)) > 1
-        self.most = most
-
-    def store(self, layer: int, rows: Tensor, positions: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        held = self.layers.get(layer)
-        if held is None:
-            held = v.new_zeros(2, self.prompts, k.shape[1], 0, k.shape[2])
-        if held.shape[3] < self.longest:
-            room = min(self.longest * 5 // 4 + 64, self.most)
-            held = self.layers[layer] = F.pad(held, (0, 0, 0, room - held.shape[3]))
-        held[0, rows, :, positions], held[1, rows, :, positions] = k, v
-        return held[:, :, :, : self.longest]
-
-    def past(self, layer: int, row: int, tokens: int) -> Past:
-        """The keys and values of a prompt's first tokens, each `[tokens, kv heads, size]`, if it has any."""
-        if not tokens or layer not in self.layers:
-            return ()
-        return tuple(x[row, :, :tokens].transpose(0, 1).contiguous() for x in self.layers[layer])
-
-
-class _Cacheable(Context):
-    """Attends as in training, and refuses what a cache could not continue."""
-
-    attended = False
-
-    def extend(self, x: Tensor) -> Tensor:
-        raise StrettoError(_NOT_CACHED)
-
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, dropout: float = 0.0
-    ) -> Tensor:
-        if self.attended:
-            raise StrettoError(_NOT_CACHED)
-        self.attended = True
-        return self._attend(q, k, v, window, dropout)
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
-        plain = Context(self.slice, self.past)
-        found = plain.attend(q, k, v, window, dropout)
-        self.present = plain.present
-        return found
-
-
+@dataclass(eq=False, kw_only=True)
 class _PromptSlice(Slice):
+    """Tokens of one or more prompts. A step on them takes its past from the cache, and leaves its present."""
+
+    lengths: Sequence[int]  # of each prompt's part
+    ragged: bool  # whether a scan cannot take those side by side
+
     def context(self, past: Past) -> Context:
-        return _Cacheable(self, past)
+        return _PromptContext(self, past)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -94,12 +56,31 @@ class CachedSlice(Slice):
     whole_steps: int = 0
     ends: Tensor | None = None
     layer: int = -1  # counts steps, because one block may run twice
+    attended: str | None = None  # the name of this step's keys and values, if several steps read them
 
     def context(self, past: Past) -> Context:
         return _CachedContext(self, past)
 
-    def store(self, k: Tensor, v: Tensor) -> Tensor:
-        return self.cache.store(self.layer, self.rows, self.positions, k, v)
+    @property
+    def keys(self) -> Hashable:
+        """What the cache calls this step's keys and values."""
+        return self.attended or self.layer
+
+    def store(self, k: Tensor, v: Tensor) -> None:
+        self.cache.store(self.keys, self.rows, self.positions, k, v)
+
+    def states(self) -> Past:
+        """Those that this step's scans go on from."""
+        if self.prompt is None:
+            return self.cache.earlier_states(self.layer, slice(None))
+        first = slice(self.first_row, self.first_row + 1)
+        return self.cache.earlier_states(self.layer, first) if self.earlier else ()
+
+    def keep(self, present: Past) -> None:
+        if keys_and_values := by_token(present):
+            self.store(*keys_and_values)
+        for call, state in enumerate(states_in(present)):
+            self.cache.store_state(self.layer, call, self.first_row, state.values)
 
     def at_ends(self, x: Tensor) -> Tensor:
         """Of `x [tokens, hidden]`, the tokens that are the last of a prompt."""
@@ -109,15 +90,58 @@ class CachedSlice(Slice):
 def _run(
     step: Step, x: Tensor, h: Tensor | None, slice: CachedSlice, past: Past, loans: Any, given: Given
 ) -> StepResult:
-    slice.layer += 1
+    slice.layer, slice.attended = slice.layer + 1, step.attended
     if slice.prompt is None or slice.layer >= slice.whole_steps:
-        return Runner()(step, x, h, slice, past, (), given)
-    # The cache is read before and filled afterwards, so that all layers share one compiled step.
-    past = slice.cache.past(slice.layer, slice.first_row, slice.earlier)
-    result = slice.prompt.run(step, x, h, slice.prompt, past, (), given)
-    if result.present:
-        slice.store(*result.present)
+        result = Runner()(step, x, h, slice, slice.states(), (), given)
+    else:
+        # The cache is read before and filled afterwards, so that all layers share one compiled step.
+        past = *slice.cache.earlier_tokens(slice.keys, slice.first_row, slice.earlier), *slice.states()
+        result = slice.prompt.run(step, x, h, slice.prompt, past, (), given)
+    slice.keep(result.present)
     return result._replace(present=())  # or a pipeline would hold them twice
+
+
+class _Cacheable(Context):
+    """Refuses what a cache could not continue."""
+
+    attended = False
+
+    def extend(self, x: Tensor) -> Tensor:
+        raise StrettoError(_NOT_CACHED)
+
+    def _attend_once(self) -> None:
+        if self.attended:
+            raise StrettoError(_NOT_CACHED)
+        self.attended = True
+
+    @never_compiled  # or each set of lengths would be compiled anew
+    def _scan_prompts(
+        self, prompt: _PromptSlice, recurrence: Recurrence, initial: Tensor, inputs: Sequence[Tensor]
+    ) -> Tensor:
+        """Leaves a state for each prompt. Neighbours of one length are scanned side by side."""
+        first = self._earlier_state() if prompt.reads_past else initial[None]
+        states = torch.cat([first, initial.expand(len(prompt.lengths) - 1, *initial.shape)])
+        runs = [(len(list(equal)), length) for length, equal in itertools.groupby(prompt.lengths)]
+        parts = zip(*(x.split([count * length for count, length in runs]) for x in inputs), strict=True)
+        by_run = zip(states.split([count for count, _ in runs]), parts, strict=True)
+        outputs, finals = zip(*(run_recurrence(recurrence, *run) for run in by_run), strict=True)
+        self.present = (*self.present, State(torch.cat(finals)))
+        return torch.cat(outputs)
+
+
+class _PromptContext(_Cacheable):
+    """Attends as in training."""
+
+    slice: _PromptSlice
+
+    def _attend(self, *arguments: Any) -> Tensor:
+        self._attend_once()
+        return super()._attend(*arguments)
+
+    def _scan(self, recurrence: Recurrence, initial: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        if self.slice.ragged:
+            return self._scan_prompts(self.slice, recurrence, initial, inputs)
+        return super()._scan(recurrence, initial, inputs)
 
 
 class _CachedContext(_Cacheable):
@@ -129,24 +153,23 @@ class _CachedContext(_Cacheable):
         super().__init__(slice, past)
         self.wanted = slice.ends
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float) -> Tensor:
-        held = self.slice.store(k, v)
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float, *scores: Any
+    ) -> Tensor:
+        self._attend_once()
+        self.slice.store(k, v)
+        attend = functools.partial(self.slice.cache.attend, self.slice.keys)
         if (ends := self.wanted) is None:
-            return self._from_cache(q, held, self.positions, window)
-        found = self._from_cache(q[ends], held[:, self.slice.rows[ends]], self.positions[ends], window)
-        return q.new_zeros(q.shape).index_copy_(0, ends, found)
+            return attend(q, None, self.positions, window, *scores)
+        found = attend(q[ends], self.slice.rows[ends], self.positions[ends], window, *scores)
+        return q.new_zeros(q.shape).index_copy_(0, ends, found.to(q.dtype))
 
-    def _from_cache(self, q: Tensor, held: Tensor, positions: Tensor, window: int | None) -> Tensor:
-        """Attention for one token of each prompt in `held`."""
-        if not q.numel():
-            return q
-        mask, longest = None, held.shape[3]
-        if self.slice.cache.ragged or (window and window < longest):
-            behind = (positions[:, None] - torch.arange(longest, device=q.device))[:, None, None]
-            mask = (behind >= 0) & (behind < (window or longest))
-        # The heads that share a KV head act as its queries, so keys are read once.
-        grouped = q.unflatten(1, (held.shape[2], -1))
-        return F.scaled_dot_product_attention(grouped, held[0], held[1], mask).flatten(1, 2)
+    def _scan(self, recurrence: Recurrence, initial: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        if self.slice.prompt is not None:
+            return self._scan_prompts(self.slice.prompt, recurrence, initial, inputs)
+        y, state = run_recurrence(recurrence, self._earlier_state(), inputs)
+        self.present = (*self.present, State(state))
+        return y
 
 
 def generate(
@@ -214,24 +237,31 @@ class Decoder:
         last = owners != F.pad(owners[1:], (0, 1), value=-1)
         blocks = model.decoder.blocks
         steps = [len(block.steps()) for block in blocks]
-        # The last block serves only the prompts' ends, unless its feed-forward mixes tokens.
-        whole = sum(steps if blocks[-1].traits[1].takes_context else steps[:-1])
+        # The last block serves only the prompts' ends, unless it may mix tokens again after its attention.
+        whole = sum(
+            steps[:-1] if is_builtin(blocks[-1]) and not blocks[-1].traits[1].takes_context else steps
+        )
         backend = model.decoder.backend if min(sizes) >= LONG else None
         read = model.decoder.runner(slices, self._dtype(), backend)
-        self.slices = [
-            CachedSlice(
-                **vars(slice) | {"run": _run},
-                cache=self.cache,
-                rows=rows,
-                first_row=bisect.bisect_right(offsets, start) - 1,
-                prompt=_PromptSlice(**vars(slice) | {"leaves_past": True, "varies": True, "run": read}),
-                whole_steps=whole,
-                ends=ends.nonzero()[:, 0],
+        self.slices: list[CachedSlice] = []
+        for slice, (start, stop) in zip(slices, itertools.pairwise(cuts), strict=True):
+            first, after = bisect.bisect_right(offsets, start), bisect.bisect_left(offsets, stop)
+            parts = [b - a for a, b in itertools.pairwise([start, *offsets[first:after], stop])]
+            fields = vars(slice) | {"leaves_past": True}  # for the cache
+            prompt = _PromptSlice(
+                **fields | {"varies": True, "run": read}, lengths=parts, ragged=len(parts) > slice.batch
             )
-            for slice, start, rows, ends in zip(
-                slices, cuts[:-1], owners.split(sizes), last.split(sizes), strict=True
+            self.slices.append(
+                CachedSlice(
+                    **fields | {"run": _run},
+                    cache=self.cache,
+                    rows=owners[start:stop],
+                    first_row=first - 1,
+                    prompt=prompt,
+                    whole_steps=whole,
+                    ends=last[start:stop].nonzero()[:, 0],
+                )
             )
-        ]
 
     @torch.no_grad()
     def feed(self, ids: Tensor, choose: Choose) -> Tensor:
@@ -244,9 +274,20 @@ class Decoder:
         finally:
             for dropout in self.dropouts:
                 dropout.train()
-        unused = self.slices[0].offsets, self.slices[0].bounds
-        self.slices = [CachedSlice(self.positions, *unused, 0, run=_run, cache=self.cache, rows=self.rows)]
-        self.positions = self.positions + 1
+        unused, lengths = (self.slices[0].offsets, self.slices[0].bounds), self.positions + 1
+        self.slices = [
+            CachedSlice(
+                self.positions,
+                lengths,
+                *unused,
+                0,
+                leaves_past=True,
+                run=_run,
+                cache=self.cache,
+                rows=self.rows,
+            )
+        ]
+        self.positions = lengths
         self.cache.longest += 1
         return tokens
 

@@ -93,7 +93,7 @@ class Inputs:
 
     def tensors(self) -> Iterator[Tensor]:
         """The device tensors, in a fixed order."""
-        of_slices = [x for slice in self.slices for x in (slice.positions, slice.offsets)]
+        of_slices = [x for each in self.slices for x in (each.positions, each.document_lengths, each.offsets)]
         of_targets = [x for targets in self.targets for x in (targets.ids, targets.rows)]
         return (x for x in (self.ids, self.count, *of_slices, *of_targets) if x is not None)
 

@@ -1,14 +1,17 @@
 """Checks, on one real call, that a user's sublayer gives the same result however it is sliced and sharded.
 
-Three experiments run beside the call, as shadows:
+Four experiments run beside the call, as shadows:
 
     change                                  which must not reach
     some of the tokens                      any other token, except through the context
     the first half of the local features    the last local feature
     an ordinary parameter's two ends        only the two ends of the local features
+    a scan's inputs in earlier documents    its outputs in the slice's last document
 """
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,12 +24,22 @@ from stretto.nn.linear import ColumnParallelLinear, parallel_linears
 from stretto.nn.shadow import Shadow, Shadowing
 from stretto.nn.sharding import ShardedModule
 from stretto.overlap import Context
+from stretto.overlap.slices import Recurrence, by_token
 from stretto.overlap.steps import Step, result_of
+from stretto.runtime.modes import with_tensors
 from stretto.runtime.private import next_node_number
 
 _MIXES_TOKENS = (
     "A sublayer mixes tokens without its context, as a convolution or a batch norm does, so its result "
-    "would depend on the slices. Take (x, context), and use context.extend or context.attend."
+    "would depend on the slices. Take (x, context), and use context.extend, context.attend or context.scan."
+)
+_SCAN_LOOKS_AHEAD = (
+    "The recurrence of context.scan lets a token change an earlier one, so its result would depend on the "
+    "slices. It must go forward through the tokens."
+)
+_SCAN_LEAKS = (
+    "The recurrence of context.scan lets one document change the next. "
+    "It must start from a fresh state wherever the position is 0."
 )
 _MIXES_FEATURES = (
     "A sublayer mixes all of a rank's local features, as a norm or a softmax across them does, so its result "
@@ -80,7 +93,7 @@ class Audit:
         if any(watch.is_local(loss) for loss in watched.losses):
             self.faults.append(_LOCAL_LOSS)
         for name in ("present", "losses", "loss_terms", "handed"):  # fresh views, as these may leave the step
-            setattr(context, name, tuple(value.view_as(value) for value in getattr(watched, name)))
+            setattr(context, name, with_tensors(lambda value: value.view_as(value), getattr(watched, name)))
         y = y.view_as(y)
         if self.sharded:
             confine([x, *collecting.made], first_node)
@@ -113,6 +126,30 @@ class _Watch:
                     for part in (slice(middle.start), slice(middle.stop, None))
                 ):
                     self.mixes_tokens = True
+
+    def check_order(self, x: Tensor) -> None:
+        with self.mode.pausing():
+            if (changed := self.tokens.of(x)) is not None and not self.mixes_tokens:
+                before = slice(_middle(x).start)
+                if _differ(x[before], changed[before], x):
+                    self.faults.append(_SCAN_LOOKS_AHEAD)
+
+    def check_restart(
+        self, scan: Callable[[], Tensor], positions: Tensor, inputs: Sequence[Tensor]
+    ) -> Tensor:
+        """Run `scan`. A change of its inputs before the slice's last document must not reach that."""
+        shadow = Shadow()
+        with self.mode.pausing():
+            start = max(len(positions) - 1 - int(positions[-1]), 0)
+            for x in (x for x in inputs if x.is_floating_point() and all(x.stride()) and x[:start].numel()):
+                shadow.branch(x)[:start] = x[:start] / 2  # gently, so that a gate stays in its range
+        self.mode.shadows.append(shadow)
+        found = scan()
+        self.mode.shadows.remove(shadow)
+        with self.mode.pausing():
+            if (changed := shadow.of(found)) is not None and _differ(found[start:], changed[start:], found):
+                self.faults.append(_SCAN_LEAKS)
+        return found
 
     def is_local(self, x: Tensor) -> bool:
         return self.features.of(x) is not None and not self.features.travelled
@@ -175,16 +212,24 @@ class _WatchedContext(Context):
     @property
     def reads_earlier_tokens(self) -> bool:
         """Whether the sublayer has called `extend` itself. Attention calls it for keys and for values."""
-        return len(self.present) > 2 * self.attentions
+        return len(by_token(self.present)) > 2 * self.attentions
 
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, dropout: float = 0.0
-    ) -> Tensor:
+    def _scan(self, recurrence: Recurrence, initial: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        """What goes in must not be mixed yet, and a change must reach only the rest of its documents."""
+        for x in inputs:
+            self.watch.check_tokens(x)
+        scan = functools.partial(super()._scan, recurrence, initial, inputs)
+        found = self.watch.check_restart(scan, self.positions, inputs)
+        self.watch.check_order(found)
+        self.watch.change_tokens(found)
+        return found
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
         """What goes in must not be mixed yet, and what comes out is mixed in the right way."""
         self.attentions += 1
         for x in (q, k, v):
             self.watch.check_tokens(x)
-        found = super().attend(q, k, v, window, dropout)
+        found = super()._attend(q, k, v, *options)
         self.watch.change_tokens(found)
         if k.shape[1] == 1:  # all local features belong together, whatever unit the layers were told
             self.watch.features.forget(found)

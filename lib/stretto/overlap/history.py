@@ -1,4 +1,4 @@
-"""What the slices of a row leave for later ones: keys and values, and whatever else a sublayer extends."""
+"""What the slices of a row leave for later ones: keys, values, what a sublayer extends, and scans' states."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stretto.overlap.slices import Past, Slice
+from stretto.overlap.slices import Past, Slice, State, by_token, states_in
 from stretto.runtime.private import is_tracing, is_transforming
 
 
@@ -15,14 +15,15 @@ class History:
 
     def __init__(self, slices: Sequence[Slice]) -> None:
         self.longest = max((slice.earlier for slice in slices), default=0)
-        self.past: Past = ()
-        self.present: Past = ()
+        self.past: tuple[Tensor, ...] = ()
+        self.present: tuple[Tensor, ...] = ()
+        self.states: tuple[State, ...] = ()
         self.buffers: list[Tensor] = []  # that `past` is the start of, if it has been joined
 
     def read(self, step: int, slice: Slice) -> Past:
-        """The values of the `slice.earlier` tokens before the slice."""
+        """The values of the `slice.earlier` tokens before the slice, and the states after them."""
         if not slice.earlier:
-            self.past, self.buffers = (), []
+            self.past, self.states, self.buffers = (), (), []
         elif all(len(x) >= slice.earlier for x in self.present):
             self.past, self.buffers = tuple(x[-slice.earlier :] for x in self.present), []
         elif is_tracing() or is_transforming() or not torch.is_grad_enabled():
@@ -31,10 +32,10 @@ class History:
             # Each slice keeps its past for backward. As copies they would grow with the square of the slices.
             self.buffers = self.buffers or [self._buffer_with(x) for x in self.past]
             self.past = tuple(map(_Append.apply, self.buffers, self.past, self.present))
-        return self.past
+        return *self.past, *self.states
 
     def write(self, step: int, slice: Slice, present: Past) -> None:
-        self.present = present
+        self.present, self.states = by_token(present), states_in(present)
 
     def _buffer_with(self, start: Tensor) -> Tensor:
         buffer = start.new_empty(self.longest, *start.shape[1:])
@@ -64,8 +65,9 @@ def _unversioned(x: Tensor) -> Tensor:
 class StoredHistory(History):
     """For a chain of `slices` that each go through all steps, and back, in an autograd graph of their own.
 
-    Values lie in one buffer for the whole chain, and their gradients are summed in another. The graphs must
-    run backward from the last slice to the first, each with its `take_roots()` among its roots.
+    Values lie in one buffer for the whole chain, and their gradients are summed in another. A state has a
+    store of its own at each cut. The graphs must run backward from the last slice to the first, each with its
+    `take_roots()` among its roots.
     """
 
     def __init__(self, slices: Sequence[Slice]) -> None:
@@ -76,40 +78,50 @@ class StoredHistory(History):
             self.starts[slice] = self.tokens
             self.tokens += len(slice) if slice.leaves_past else 0
         self.stores: dict[int, list[_Store]] = {}  # by step, then by call of the context
-        self.roots: list[Tensor] = []
+        self.state_stores: dict[tuple[int, int], list[_Store]] = {}  # by step and cut, then by call
+        self.roots: list[tuple[_Store, Tensor]] = []
 
     def read(self, step: int, slice: Slice) -> Past:
+        if not slice.earlier:
+            return ()
         start = self.starts[slice]
-        stores = self.stores.get(step, ()) if slice.earlier else ()
-        return tuple(_Read.apply(store, start - slice.earlier, start, store.handle()) for store in stores)
+        values = [store.read(start - slice.earlier, start) for store in self.stores.get(step, ())]
+        return *values, *(State(store.read(0, 1)) for store in self.state_stores.get((step, start), ()))
 
     def write(self, step: int, slice: Slice, present: Past) -> None:
-        stores = self.stores.setdefault(step, [])
-        stores += [_Store(x, self.tokens) for x in present[len(stores) :]]
-        for store, x in zip(stores, present, strict=False):
-            written = _Write.apply(store, self.starts[slice], x)
-            if written.requires_grad:
-                store.written = written
-                self.roots.append(written)
+        start = self.starts[slice]
+        self._write(self.stores.setdefault(step, []), self.tokens, start, by_token(present))
+        if states := [state.values for state in states_in(present)]:
+            self._write(self.state_stores.setdefault((step, start + len(slice)), []), 1, 0, states)
 
     def take_roots(self) -> list[Tensor]:
         """Ends a graph. Backward from these empty tensors brings in the gradients that later slices left."""
         roots, self.roots = self.roots, []
-        for stores in self.stores.values():
-            for store in stores:
-                store.written = None
-        return roots
+        for store, _ in roots:
+            store.written = None
+        return [root for _, root in roots]
+
+    def _write(self, stores: "list[_Store]", length: int, start: int, values: Sequence[Tensor]) -> None:
+        stores += [_Store(x, length) for x in values[len(stores) :]]
+        for store, x in zip(stores, values, strict=False):
+            written = _Write.apply(store, start, x)
+            if written.requires_grad:
+                store.written = written
+                self.roots.append((store, written))
 
 
 class _Store:
-    """One tensor of one step, for all tokens of a chain."""
+    """One tensor of one step: its values for all tokens of a chain, or its state at one cut."""
 
     def __init__(self, like: Tensor, tokens: int) -> None:
         self.values = like.new_empty(tokens, *like.shape[1:])
         self.gradients: Tensor | None = None
         self.written: Tensor | None = None  # the last write's handle, if that is in the present graph
 
-    def handle(self) -> Tensor:
+    def read(self, start: int, stop: int) -> Tensor:
+        return _Read.apply(self, start, stop, self._handle())
+
+    def _handle(self) -> Tensor:
         """An autograd edge that makes that write's backward wait for a read's."""
         if self.written is not None:
             return self.written
@@ -143,4 +155,7 @@ class _Write(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, handle: Tensor) -> tuple[None, None, Tensor]:
-        return None, None, ctx.store.summed_gradients()[ctx.tokens].to(handle.dtype, copy=True)
+        grad = ctx.store.summed_gradients()[ctx.tokens].to(handle.dtype, copy=True)
+        if ctx.tokens.start == 0:  # no earlier slice is left to take any
+            ctx.store.gradients = None
+        return None, None, grad

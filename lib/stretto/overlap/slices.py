@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,8 +16,26 @@ from stretto.ops.attention import attention
 from stretto.ops.continued_attention import continued_attention
 from stretto.runtime.private import is_tracing
 
+
+class State(NamedTuple):
+    """What a scan leaves for the next slice of its row, `[1, ...]`."""
+
+    values: Tensor
+
+
 type Offsets = Tensor | Sequence[int] | None
-type Past = tuple[Tensor, ...]
+type Past = tuple[Tensor | State, ...]  # a plain tensor has a value for each token
+type Recurrence = Callable[..., tuple[Tensor, Tensor]]  # see `Context.scan`
+
+_SAME_CALLS = "A sublayer must make the same calls of its context for every slice."
+
+
+def by_token(past: Past) -> tuple[Tensor, ...]:
+    return tuple(x for x in past if isinstance(x, Tensor))
+
+
+def states_in(past: Past) -> tuple[State, ...]:
+    return tuple(x for x in past if not isinstance(x, Tensor))
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
@@ -77,6 +95,11 @@ class Packing:
         offsets = np.asarray(self.documents)
         return torch.from_numpy(np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets)))
 
+    def document_lengths(self) -> Tensor:
+        """The length of each token's document, `[tokens]`, on the host."""
+        lengths = np.diff(self.documents)
+        return torch.from_numpy(np.repeat(lengths, lengths))
+
     def most_documents(self, cuts: Sequence[int]) -> int:
         """The most that one slice has tokens of; 0 if the rows alone say where documents start."""
         if len(self.documents) == len(self.rows):
@@ -85,14 +108,22 @@ class Packing:
 
     def cut(self, cuts: Sequence[int], device: torch.device, room: Room | None = None) -> list["Slice"]:
         """One slice between each two cuts. Padded to `room`, all shapes are static."""
-        positions = upload(self.positions(), device)
-        return [self._slice(a, b, positions[a:b], room) for a, b in itertools.pairwise(cuts)]
+        positions, lengths = upload(self.positions(), device), upload(self.document_lengths(), device)
+        return [self._slice(a, b, positions[a:b], lengths[a:b], room) for a, b in itertools.pairwise(cuts)]
 
     def _starts_within(self, start: int, stop: int) -> Sequence[int]:
         first, last = bisect.bisect_right(self.documents, start), bisect.bisect_left(self.documents, stop)
         return self.documents[first:last]
 
-    def _slice(self, start: int, stop: int, positions: Tensor, room: Room | None) -> "Slice":
+    def _equal_rows(self, start: int, stop: int) -> int:
+        """The number of rows from `start` to `stop`, if they are whole and equally long; otherwise 1."""
+        edges = self.rows[bisect.bisect_left(self.rows, start) : bisect.bisect_right(self.rows, stop)]
+        lengths = set(np.diff(edges))
+        return len(edges) - 1 if len(lengths) == 1 and (edges[0], edges[-1]) == (start, stop) else 1
+
+    def _slice(
+        self, start: int, stop: int, positions: Tensor, document_lengths: Tensor, room: Room | None
+    ) -> "Slice":
         earlier, at_stop = (cut - _last_up_to(self.rows, cut) for cut in (start, stop))
         inner = self._starts_within(start, stop)
         queries = np.array([start, *inner, stop]) - start
@@ -106,12 +137,14 @@ class Packing:
             bounds = [min(longest, stop - start), longest, False]
         return Slice(
             positions,
+            document_lengths,
             upload(torch.from_numpy(offsets.astype(np.int32)), positions.device),
             torch.from_numpy(np.array(bounds, dtype=np.int64)),
             earlier,
             reads_past=earlier > 0,
             leaves_past=at_stop > 0,
             reach=earlier + min(earlier + stop - start, row_length),
+            batch=self._equal_rows(start, stop),
         )
 
 
@@ -124,6 +157,7 @@ class Slice:
     """A run of tokens. `offsets` and `bounds` are those of `stretto.ops.attention`."""
 
     positions: Tensor
+    document_lengths: Tensor  # [tokens]; of the whole document, wherever it is cut
     offsets: Tensor
     bounds: Tensor
     earlier: int  # tokens of its first row that lie in the slices before it
@@ -131,6 +165,7 @@ class Slice:
     reads_past: bool = False
     leaves_past: bool = False
     reach: int = 0  # twice the keys that a token sees on average, if each row is one document
+    batch: int = 1  # equal runs of tokens that a scan can take side by side
     varies: bool = False  # whether compiled code should expect other lengths
     run: Any = None  # a runner to take the place of the decoder's, which then inspects nothing
     tables: dict[str, Tensor] = field(default_factory=dict)  # functions of positions, shared by all layers
@@ -192,29 +227,88 @@ class Context:
         if x.shape[0] != len(self.slice) and (self.slice.reads_past or self.slice.leaves_past):
             raise StrettoError(
                 f"context.extend takes one value for each of the slice's {len(self.slice)} tokens, not "
-                f"{x.shape[0]}. Pass them all, and take those that you need from the result."
+                f"{x.shape[0]}. Pass them all, and take those that you need from the result. "
+                "For a state of fixed size, use context.scan."
             )
         earlier = self._swap(x)
         return x if earlier is None else torch.cat([earlier, x])
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, dropout: float = 0.0
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        window: int | None = None,
+        dropout: float = 0.0,
+        *,
+        scale: float | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         """Causal attention within documents. `q` and the result are `[tokens, heads, size]`.
 
-        `k` and `v` are `[tokens, kv heads, size]`, for this slice's tokens alone.
+        `k` and `v` are `[tokens, kv heads, size]`, for this slice's tokens alone. Scores are multiplied by
+        `scale`, by default 1/sqrt(size), and then become `soft_cap * tanh(score / soft_cap)`.
         """
+        return self._attend(q, k, v, window, dropout, scale, soft_cap)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float, *scores: Any
+    ) -> Tensor:
         earlier_k, earlier_v = self._swap(k), self._swap(v)
-        options = self.slice.offsets, self.slice.bounds, window or 0, dropout
+        options = self.slice.offsets, self.slice.bounds, window or 0, dropout, *scores
         if earlier_k is None or earlier_v is None:
             return attention(q, k, v, *options)
         return continued_attention(q, k, v, (earlier_k, earlier_v), *options)
 
+    def scan(self, recurrence: Recurrence, initial: Tensor, *inputs: Tensor) -> Tensor:
+        """Run a recurrence over `inputs`, each `[tokens, ...]`, from the state that the earlier tokens left.
+
+        `recurrence(state, positions, *inputs)` gets the state `[batch, ...]`, and the positions and inputs as
+        `[batch, seq, ...]`. It returns its outputs `[batch, seq, ...]` and the state after the last token,
+        and must start afresh wherever the position is 0. `initial` is one row's state before its first token.
+        The result is `[tokens, ...]`.
+        """
+        for x in inputs:
+            if x.shape[0] != len(self.slice):
+                raise StrettoError(
+                    f"context.scan takes inputs with one value for each of the slice's {len(self.slice)} "
+                    f"tokens, not {x.shape[0]}. Let the recurrence read weights as attributes."
+                )
+        return self._scan(recurrence, initial, (self.positions, *inputs))
+
+    def _scan(self, recurrence: Recurrence, initial: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+        state = self._earlier_state() if self.slice.reads_past else initial[None]
+        y, state = run_recurrence(recurrence, state.expand(self.slice.batch, *initial.shape), inputs)
+        # As a view it could keep the states of all tokens alive.
+        self.present = (*self.present, State(state.clone() if self.slice.leaves_past else state))
+        return y
+
+    def _earlier_state(self) -> Tensor:
+        """What the slice before left at the call of `scan` that is under way."""
+        call, states = len(states_in(self.present)), states_in(self.past)
+        if call == len(states):
+            raise StrettoError(_SAME_CALLS)
+        return states[call].values
+
     def _swap(self, x: Tensor) -> Tensor | None:
         """Leave `x` for later slices, and take what the earlier ones left at the same call."""
-        call, self.present = len(self.present), (*self.present, x)
+        call, self.present = len(by_token(self.present)), (*self.present, x)
         if not self.slice.reads_past:
             return None
-        if call == len(self.past):
-            raise StrettoError("A sublayer must make the same calls of its context for every slice.")
-        return self.past[call]
+        earlier = by_token(self.past)
+        if call == len(earlier):
+            raise StrettoError(_SAME_CALLS)
+        return earlier[call]
+
+
+def run_recurrence(recurrence: Recurrence, state: Tensor, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """On `inputs [tokens, ...]` that hold one run of equal length for each of the states `[batch, ...]`."""
+    runs = state.shape[0], inputs[0].shape[0] // state.shape[0]
+    result = recurrence(state, *(x.unflatten(0, runs) for x in inputs))
+    is_pair = isinstance(result, tuple) and len(result) == 2 and all(isinstance(x, Tensor) for x in result)
+    if not is_pair or result[0].shape[:2] != runs or result[1].shape != state.shape:
+        raise StrettoError(
+            f"The recurrence of context.scan must return two tensors: its outputs [{runs[0]}, {runs[1]}, "
+            f"...], and a state of the shape that it was given, {list(state.shape)}."
+        )
+    return result[0].flatten(0, 1), result[1]
