@@ -31,6 +31,7 @@ class Placement:
     owner: bool = True  # false where a lower rank holds the same values
     holders: Holders | None = None  # if other ranks may hold the same values, whose gradients are summed
     std: float = 0.0
+    initial: Callable[[Tensor], Tensor] | None = None  # from each normal draw to its starting value
 
     @property
     def is_replicated(self) -> bool:
@@ -49,9 +50,10 @@ class Placement:
 
     @torch.no_grad()
     def draw(self, local: Tensor, seed: int) -> None:
-        """Write this rank's part of a normal tensor that depends on the seed and the name alone."""
+        """Write this rank's part of a random tensor that depends on the seed and the name alone."""
+        initial = self.initial or (lambda drawn: drawn)
         if not self.std:
-            local.zero_()
+            local.copy_(initial(local.zero_()))
             return
         generator = torch.Generator(local.device)
         for span, piece in self.pieces(local):
@@ -62,7 +64,7 @@ class Placement:
                 for part in lot.view(-1).split(_GPU_DRAW) if lot.is_cuda else [lot]:
                     part.normal_(generator=generator)
                 a, b = max(first, span.start), min(first + _LOT, span.stop)
-                rows[a - span.start : b - span.start] = lot[a - first : b - first] * self.std
+                rows[a - span.start : b - span.start] = initial(lot * self.std)[a - first : b - first]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
