@@ -142,7 +142,7 @@ def test_the_gpu_kernels_are_called_with_fitting_shapes(documents, start, cudnn)
     q, k, v, offsets, bounds = (x.detach() for x in operands(documents, start, torch.bfloat16))
     q, k, v, offsets = (x.to("meta") for x in (q, k, v, offsets))
     with (
-        mock.patch.object(attention_cuda, "is_fused", lambda *_: True),
+        mock.patch.object(attention_cuda, "kernel_of", lambda *_: "flash"),
         mock.patch.object(attention_cuda, "_prefers_cudnn", lambda *_: cudnn),
         mock.patch("torch.cuda.device"),
     ):

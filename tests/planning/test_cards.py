@@ -14,6 +14,8 @@ wide        The same file's `check_requires_grad_and_head_dim_gt192_constraints_
             it, no training on heads in (192, 224], nor in (224, 256] with dropout.
 cudnn       The same file's `check_prefer_cudnn_attention` (majors 9 and 10) and `check_cudnn_tensor_shapes`
             (heads up to 128). That kernel takes dense rows and a plain causal mask, and no window.
+flex        torch/_inductor/kernel/flex/flex_attention.py: it writes Triton, for heads of at least 16, and has
+            no dropout. Stretto has tiles for half precision and heads up to 512.
 """
 
 import contextlib
@@ -28,7 +30,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stretto.errors import StrettoError
-from stretto.ops import adamw, attention_cuda, attention_tiles, dispatch, int8, matmul, softmax
+from stretto.ops import (
+    adamw,
+    attention_cuda,
+    attention_flex,
+    attention_tiles,
+    dispatch,
+    int8,
+    matmul,
+    softmax,
+)
 from stretto.ops.attention import attention_op
 from stretto.overlap import Packing
 from stretto.planning.hardware import GIB, Hardware
@@ -62,13 +73,20 @@ CARDS = {
 }
 each_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 # Head sizes: those that flash always trains, those that need "wide", those that need it only for dropout.
-ALWAYS, WIDE, WIDE_DROPOUT, NEVER = (8, 128, 136, 192), (200, 224), (232, 256), (100, 264)
+ALWAYS, WIDE, WIDE_DROPOUT, NEVER = (8, 128, 136, 192), (200, 224), (232, 256), (100, 264, 512, 520)
 CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 
 def flash_trains(card, dtype, size, dropout):
     sizes = ALWAYS + (WIDE + WIDE_DROPOUT if "wide" in card.can else () if dropout else WIDE_DROPOUT)
     return "flash" in card.can and dtype != torch.float32 and size in sizes
+
+
+def kernel_that_trains(card, dtype, size, dropout, soft_cap=None):
+    if flash_trains(card, dtype, size, dropout) and not soft_cap:
+        return "flash"
+    is_flex = "triton" in card.can and dtype != torch.float32 and size not in (8, 520) and not dropout
+    return "flex" if is_flex else "plain"
 
 
 class Calls(TorchDispatchMode):
@@ -103,6 +121,7 @@ def pretending(card, flash=True, tool=None):
         ),
         mock.patch.object(torch, "_fused_sdp_choice", lambda *_, **__: preferred.value),
         mock.patch.object(dispatch, "missing_tool", lambda _: tool),
+        mock.patch.object(attention_cuda, "missing_tool", lambda _: tool),
     ):
         yield
     attention_cuda.flash_can_train.cache_clear()
@@ -113,16 +132,27 @@ class OnGpu(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
 
-def attention_kernel(dtype, size, dropout=0.0, window=0, packed=False):
+def attention_kernel(dtype, size, dropout=0.0, window=0, packed=False, soft_cap=None):
     """The kernel that both passes call. torch's shape functions stand in for it."""
     q = torch.empty(16, 2, size, dtype=dtype, device="meta").as_subclass(OnGpu)
     (slice,) = Packing.of(2, 8, [0, 3, 16] if packed else None).cut([0, 16], torch.device("meta"))
-    layout, results = (slice.offsets, slice.bounds, window, dropout), attention_tiles.new_results(q)
-    with mock.patch.object(attention_cuda, "attention_tiles") as tiles, Calls() as calls:
+    layout, results = (
+        (slice.offsets, slice.bounds, window, dropout, None, soft_cap),
+        attention_tiles.new_results(q),
+    )
+    kernels = []
+
+    def stand_in(name):
+        return dict.fromkeys(["forward", "backward"], lambda *_: kernels.append(name))
+
+    with (
+        mock.patch.multiple(attention_tiles, **stand_in("plain")),
+        mock.patch.multiple(attention_flex, **stand_in("flex")),
+        Calls() as calls,
+    ):
         attention_cuda.forward(q, q, q, *layout)
         attention_cuda.backward(q, q, q, q, *results, *layout)
-    kernels = [name for op in calls.ops for name in ("flash", "cudnn") if name in op]
-    first, second = kernels + ["plain"] * len(tiles.method_calls)
+    first, second = kernels + [name for op in calls.ops for name in ("flash", "cudnn") if name in op]
     assert first == second
     return first
 
@@ -138,21 +168,30 @@ def test_attention_calls_only_a_kernel_that_can_serve_it(card):
     )
     with pretending(card):
         for dtype, size, dropout, window, packed in cases:
-            expected = "flash" if flash_trains(card, dtype, size, dropout) else "plain"
+            expected = kernel_that_trains(card, dtype, size, dropout)
             if expected == "flash" and "cudnn" in card.can and size <= 128 and not dropout + window + packed:
                 expected = "cudnn"
             case = dtype, size, dropout, window, packed
             assert attention_kernel(*case) == expected, case
+        for size, dropout in itertools.product((8, 128, 256), (0.0, 0.1)):
+            case = torch.bfloat16, size, dropout
+            assert attention_kernel(*case, soft_cap=50.0) == kernel_that_trains(card, *case, 50.0), case
 
 
 @each_card
 def test_the_plan_predicts_attentions_kernel(card):
+    """The heads in question are those of the last layer alone."""
     config, facts = job("")
-    for size, dropout in itertools.product(ALWAYS + WIDE + WIDE_DROPOUT + NEVER, (0.0, 0.1)):
-        shape = replace(facts.blueprint.architecture, head_size=size, attention_dropout=dropout)
+    for size, dropout, cap in itertools.product(
+        ALWAYS + WIDE + WIDE_DROPOUT + NEVER, (0.0, 0.1), (None, 50.0)
+    ):
+        shape = replace(facts.blueprint.architecture, head_size=64, attention_dropout=dropout)
+        last = shape.layer(0).with_attention(head_size=size, soft_cap=cap, rope=None)
+        shape = shape.with_layers([shape.layer(0), last])
         model = replace(facts, blueprint=replace(facts.blueprint, architecture=shape))
         plan = make_plan(config, model, card.hardware)
-        assert bool(plan.fused_attention) == flash_trains(card, plan.dtype, size, dropout), (size, dropout)
+        case = plan.dtype, size, dropout, cap
+        assert bool(plan.fused_attention) == (kernel_that_trains(card, *case) != "plain"), case
         assert bool(plan.graphs) == (
             bool(plan.fused_attention) and not dropout
         )  # plain attention needs the host
@@ -169,7 +208,10 @@ def test_torchs_selectors_have_the_last_word():
     with pretending(card, flash=refuse), torch.inference_mode(), sdpa_kernel(SDPBackend.MATH):
         assert attention_kernel(torch.bfloat16, 64, dropout=0.1) == "plain"
     assert asked == [(True, True, True)]
-    plan = planned("", replace(card.hardware, flash=False))
+    with pretending(card, flash=False):
+        assert attention_kernel(torch.bfloat16, 64) == "flex"
+    assert planned("", replace(card.hardware, flash=False)).fused_attention
+    plan = planned("model.attention_dropout=0.1", replace(card.hardware, flash=False))
     assert not plan.fused_attention and not plan.graphs
     with pretending(card), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         assert attention_kernel(torch.bfloat16, 64) == "flash"
@@ -178,7 +220,8 @@ def test_torchs_selectors_have_the_last_word():
 def test_mixed_cards_get_what_each_of_them_can_do():
     mixed = Hardware.weakest([CARDS[name].hardware for name in ("A100", "RTX 5090")])
     assert planned("model.head_size=128", mixed).fused_attention
-    assert "capability 12.0" in planned("model.head_size=200", mixed).fused_attention.off_because
+    wide = planned("model.head_size=200 model.attention_dropout=0.1", mixed)
+    assert "capability 12.0" in wide.fused_attention.off_because
 
 
 @each_card
@@ -263,6 +306,9 @@ def test_without_a_compiler_a_job_goes_without_triton_and_says_so():
     assert plan.triton.off_because == plan.compilation.off_because == "needs a C compiler" and plan.graphs
     with pretending(CARDS["H100"], tool="a C compiler"):
         assert not launches_triton()
+        assert [attention_kernel(torch.bfloat16, size) for size in (256, 512)] == ["flash", "plain"]
+    wide = planned("model.head_size=512", hardware)
+    assert "needs a C compiler" in wide.fused_attention.off_because and not wide.graphs
     with pytest.raises(StrettoError, match=r"needs a C compiler.* set train\.compile=false"):
         planned("train.compile=true", hardware)
 
@@ -272,7 +318,7 @@ def test_the_overrides_reach_the_kernels_and_end_with_their_block():
     q, (slice,) = torch.ones(4, 1, 8), Packing.of(1, 4).cut([0, 4], torch.device("cpu"))
 
     def in_use():
-        with mock.patch.object(attention_cuda, "is_fused", return_value=False) as asked:
+        with mock.patch.object(attention_cuda, "kernel_of", return_value=None) as asked:
             attention_op._opoverload.redispatch(CUDA, q, q, q, slice.offsets, slice.bounds, 0, 0.0)
         found = {"fused_attention": asked.called, "triton": launches_triton()}
         return {key for key, on in (found | {"matmul_accumulation": adds_in_the_matmul()}).items() if on}

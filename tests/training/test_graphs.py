@@ -185,7 +185,7 @@ def test_an_engine_replays_training_and_validation_of_one_shape_apart():
 def test_evaluation_is_replayed_even_for_a_model_with_dropout():
     model, weights = build(None, replace(CONFIG, dropout=0.5), dtype=torch.bfloat16)
     with (
-        mock.patch.object(validation, "is_fused", lambda q: True),
+        mock.patch.object(validation, "kernel_of", lambda *_: "flash"),
         on_tape([torch.zeros(1)]),
         mock.patch.object(model, "forward", wraps=model.forward) as passes,
         scoring(model.eval(), mesh_of(None, 1), graphs=True) as score,

@@ -17,7 +17,7 @@ class PrecisionConfig:
 
 @dataclass
 class KernelConfig(PrecisionConfig):
-    fused_attention: bool = option(True, "use flash or cuDNN attention, where there is a kernel")
+    fused_attention: bool = option(True, "use flash, cuDNN or FlexAttention, where there is a kernel")
     fused_norm: bool = option(True, "use torch's kernels for LayerNorm and RMSNorm, not their formulas")
     fused_head: bool = option(True, "make the logits and the loss one chunk of tokens at a time")
     triton: bool = option(True, "use Stretto's Triton kernels for AdamW, the loss and the int8 wire")

@@ -65,7 +65,7 @@ def gradients(grad: Tensor, *operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     if not torch.is_grad_enabled():
         return backward_op(grad, *operands)
     *_, dropout, _, soft_cap = operands
-    if dropout and not soft_cap and attention_cuda.is_fused(grad, dropout):
+    if dropout and attention_cuda.kernel_of(grad, dropout, soft_cap):
         raise RuntimeError("Flash attention's dropout cannot be differentiated twice: use eval() or float32.")
     return attention_tiles.backward(grad, *operands)
 

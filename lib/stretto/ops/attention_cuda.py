@@ -1,4 +1,4 @@
-"""Attention on a GPU: cuDNN for equal whole rows, variable-length flash attention otherwise.
+"""Attention on a GPU: cuDNN for equal whole rows, else variable-length flash attention, else FlexAttention.
 
 torch's public attention functions have no dropout on packed documents and no backward of their own to call,
 so this calls their kernels, once their selectors agree. Nothing here reads device memory on the host, so
@@ -13,16 +13,39 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stretto.ops import attention_tiles
+from stretto.ops import attention_flex, attention_tiles
+from stretto.ops.dispatch import why_no_triton
+from stretto.runtime.toolchain import missing_tool
 
 aten = torch.ops.aten
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def kernel_for(
+    dtype: torch.dtype,
+    head_size: int,
+    capability: tuple[int, int],
+    dropout: bool = False,
+    soft_cap: bool = False,
+    *,
+    flash: bool = True,
+    tool: str | None = None,
+) -> str | None:
+    """Which of "flash" and "flex" trains such heads on a GPU of that compute capability, if either does.
+
+    `flash` is whether torch has that kernel for the card, and `tool` what the machine lacks to build others.
+    """
+    if flash and not soft_cap and has_fused_kernel(dtype, head_size, capability, dropout):
+        return "flash"
+    suits_flex = dtype in _HALF and head_size in attention_flex.HEAD_SIZES and not dropout
+    return "flex" if suits_flex and not why_no_triton(capability, tool) else None
 
 
 def has_fused_kernel(
     dtype: torch.dtype, head_size: int, capability: tuple[int, int], dropout: bool = False
 ) -> bool:
-    """Whether a GPU of that compute capability has a fused kernel for such heads, forward and backward."""
-    is_half = dtype in (torch.bfloat16, torch.float16)
+    """Whether a GPU of that compute capability has flash attention for such heads, forward and backward."""
+    is_half = dtype in _HALF
     # With less shared memory than an A100's, flash's backward has no kernel for some wide heads.
     is_small = (8, 6) <= capability <= (8, 9) or capability >= (12, 0)
     no_backward = is_small and head_size > 192 and (dropout or head_size <= 224)
@@ -45,13 +68,15 @@ def flash_can_train(device: torch.device, dtype: torch.dtype, head_size: int, dr
         return cuda.can_use_flash_attention(cuda.SDPAParams(x, x, x, None, 0.5 * dropout, True, False))
 
 
-def is_fused(q: Tensor, dropout: float = 0.0) -> bool:
-    """Whether `q [tokens, heads, size]` has a fused GPU kernel."""
+def kernel_of(q: Tensor, dropout: float = 0.0, soft_cap: float | None = None) -> str | None:
+    """The fused GPU kernel for `q [tokens, heads, size]`, if there is one."""
     if not (q.is_cuda and q.numel()):
-        return False
-    size, drops = q.shape[-1], dropout > 0
-    predicted = has_fused_kernel(q.dtype, size, torch.cuda.get_device_capability(q.device), drops)
-    return predicted and flash_can_train(q.device, q.dtype, size, drops)
+        return None
+    size, drops, capability = q.shape[-1], dropout > 0, torch.cuda.get_device_capability(q.device)
+    flash = flash_can_train(q.device, q.dtype, size, drops)
+    return kernel_for(
+        q.dtype, size, capability, drops, bool(soft_cap), flash=flash, tool=missing_tool("cuda")
+    )
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -101,8 +126,11 @@ def forward(
     scale: float | None = None,
     soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if soft_cap or not is_fused(q, dropout):
+    if not (kernel := kernel_of(q, dropout, soft_cap)):
         return attention_tiles.forward(q, k, v, offsets, bounds, window, dropout, scale, soft_cap)
+    if kernel == "flex":  # its backward reads no log-sum-exp
+        out = attention_flex.forward(q, k, v, offsets, window, scale, soft_cap)
+        return out, *attention_tiles.new_results(q)[1:]
     q, k, v = map(_aligned, (q, k, v))
     length = bounds.tolist()[0]
     with torch.cuda.device(q.device):
@@ -141,10 +169,12 @@ def backward(
     scale: float | None = None,
     soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if soft_cap or not is_fused(q, dropout):
+    if not (kernel := kernel_of(q, dropout, soft_cap)):
         return attention_tiles.backward(
             grad, q, k, v, out, lse, state, offsets, bounds, window, dropout, scale, soft_cap
         )
+    if kernel == "flex":
+        return attention_flex.backward(grad, q, k, v, offsets, window, scale, soft_cap)
     q, k, v = map(_aligned, (q, k, v))
     length = bounds.tolist()[0]
     operands, unused = (_aligned(grad.contiguous()), q, k, v, out), state.new_empty(())

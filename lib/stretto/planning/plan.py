@@ -1,6 +1,7 @@
 """The resolved job: its layout, its sizes, and each fast path as on, or off with its reason."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from stretto.config import TrainConfig
 from stretto.data import split_into_micro_batches
 from stretto.errors import StrettoError
-from stretto.ops.attention_cuda import has_fused_kernel
+from stretto.ops.attention_cuda import kernel_for
 from stretto.ops.dispatch import why_no_triton
 from stretto.ops.matmul import accumulates_in_matmul
 from stretto.planning.facts import ModelFacts
@@ -254,17 +255,28 @@ def _compilation(asked: bool | None, model: ModelFacts, hardware: Hardware) -> F
 
 
 def _why_attention_is_unfused(precision: str, model: ModelFacts, hardware: Hardware) -> str | None:
-    shape, capability = model.blueprint.architecture, hardware.capability
-    assert shape.head_size
-    drops = shape.attention_dropout > 0
-    if capability is None:
-        return _reason(drops, "attention dropout on a CPU")
+    """The first reason that any layer has."""
+    shape = model.blueprint.architecture
+    attending = (layer.attention for layer in shape.all_layers() if layer.attention)
+    kinds = dict.fromkeys((spec.head_size, spec.soft_cap is not None) for spec in attending)
+    reasons = (_why_no_kernel(precision, *kind, shape.attention_dropout > 0, hardware) for kind in kinds)
+    return next(filter(None, reasons), None)
+
+
+def _why_no_kernel(precision: str, size: int, capped: bool, drops: bool, hardware: Hardware) -> str | None:
+    if hardware.capability is None:
+        return _reason(drops, "attention dropout on a CPU") or _reason(capped, "a soft cap on a CPU")
+    heads = f"{precision} heads of size {size}" + " with a soft cap" * capped + " with dropout" * drops
     # A later card can have less shared memory, so each kind must be asked.
-    for major, minor in sorted({capability, *hardware.others}):
-        if not has_fused_kernel(weight_dtype(precision), shape.head_size, (major, minor), drops):
-            heads = f"{precision} heads of size {shape.head_size}{' with dropout' if drops else ''}"
-            return f"no fused attention for {heads} at compute capability {major}.{minor}"
-    return _reason(not hardware.flash, "this PyTorch has no flash attention for the card")
+    for card in sorted({hardware.capability, *hardware.others}):
+        kernel = partial(kernel_for, weight_dtype(precision), size, card, drops, capped)
+        if not kernel():
+            return f"no fused attention for {heads} at compute capability {card[0]}.{card[1]}"
+        if not kernel(flash=hardware.flash):
+            return "this PyTorch has no flash attention for the card"
+        if not kernel(flash=hardware.flash, tool=hardware.missing_tool):
+            return f"FlexAttention, for {heads}, needs {hardware.missing_tool}"
+    return None
 
 
 def _reason(applies: bool, text: str) -> str | None:

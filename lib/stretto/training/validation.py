@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stretto.comm.mesh import Mesh, host_sum
 from stretto.data import Batch, Rows, validation_batches
-from stretto.ops.attention_cuda import is_fused
+from stretto.ops.attention_cuda import kernel_of
 from stretto.training.graphs import Graphs
 
 
@@ -44,8 +44,12 @@ def mean_loss(
 @contextmanager
 def scoring(model: Any, mesh: Mesh, graphs: bool) -> Iterator[Callable[[Batch], Tensor]]:
     """A function from a batch to its summed loss under the built-in model, which plans on the host."""
-    queries = model.head.weight.new_empty(1, 1, model.config.head_size)
-    if not (graphs and is_fused(queries)):  # other attention needs the host
+    kernels = (
+        kernel_of(model.head.weight.new_empty(1, 1, attention.head_size), 0.0, attention.soft_cap)
+        for layer in model.config.all_layers()
+        if (attention := layer.attention)
+    )
+    if not (graphs and all(kernels)):  # other attention needs the host
         yield lambda batch: model.loss(batch.ids, batch.labels, offsets=batch.offsets, reduction="sum")
         return
     passes = Graphs(model, mesh)
