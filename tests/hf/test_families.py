@@ -1,53 +1,117 @@
 """Every family against transformers itself, since a round trip would let layout errors cancel."""
 
+import functools
+from itertools import pairwise
+from pathlib import Path
+
 import pytest
 import torch
+import torch.nn.functional as F
 
-from stretto.hf import GPT
-from stretto.nn import add_lora
+from stretto.hf import GPT, Pretrained
+from stretto.hf.writer import export
+from stretto.nn import add_lora, full_state_dict
 from tests.hf.models import CONFIGS, IDS, LABELS, VOCAB, build, load
+from tests.pipeline import tools
 from tests.ranks import DEVICE, assert_near
 
+# One row for three slices. Each cut falls in a document, and only one outgrows LongRoPE's first context.
+ROW, ROW_LABELS, OFFSETS = IDS.view(1, -1), LABELS.view(1, -1), [0, 2, 15, 16, 26]
+DOCUMENTS = [slice(*ends) for ends in pairwise(OFFSETS)]
+TARGETS = sum(int((ROW_LABELS[0, document][1:] != -100).sum()) for document in DOCUMENTS)
+PROMPTS, NEW_TOKENS = [IDS[0, :3].tolist(), IDS[1, :12].tolist()], 4
 
-def step(model, lr):
+
+@functools.cache
+def reference(name):
+    """What transformers computes, given one document at a time."""
+    model = build(name)
+    options = {"do_sample": False, "max_new_tokens": NEW_TOKENS, "eos_token_id": None, "pad_token_id": 0}
+    prompts = [torch.tensor([prompt]) for prompt in PROMPTS]
+    tokens = [
+        model.generate(p, attention_mask=torch.ones_like(p), **options)[0, -NEW_TOKENS:] for p in prompts
+    ]
+    with torch.no_grad():
+        batch = model(IDS).logits
+    logits = [model(ROW[:, document]).logits[0] for document in DOCUMENTS]
+    losses = [
+        F.cross_entropy(each[:-1], ROW_LABELS[0, document][1:], reduction="sum")
+        for each, document in zip(logits, DOCUMENTS, strict=True)
+    ]
+    loss = sum(losses) / TARGETS
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1.0).step()
+    outputs = {"logits of a batch": batch, "logits of a row": torch.cat(logits)[None], "loss": loss}
+    return outputs | {"tokens": torch.stack(tokens, 1)}, model
+
+
+def step(model, lr, *batch, **options):
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=lr)
-    loss = model.loss(IDS, LABELS)
+    loss = model.loss(*batch, **options)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     return loss.item()
 
 
-def train_and_export(group, folder, out):
-    model = GPT.from_pretrained(folder, group=group, device=DEVICE)
-    logits = model(IDS).detach().cpu()
-    loss = step(model, lr=1.0)
+def with_tp(group, folder, out):
+    model = GPT.from_pretrained(folder, group=group, device=DEVICE, slices=3)
+    outputs = {
+        "tokens": list(model.generate(PROMPTS, max_new_tokens=NEW_TOKENS)),
+        "logits of a batch": model(IDS).detach().cpu(),
+        "logits of a row": model(ROW, offsets=OFFSETS).detach().cpu(),
+        "loss": step(model, 1.0, ROW, ROW_LABELS, offsets=OFFSETS),
+    }
     model.save_pretrained(out)
-    assert (out / "config.json").exists()
-    return logits, loss
+    return outputs
 
 
-@pytest.mark.parametrize("tp", [1, 2, 3])
+def with_pipeline(_, folder):
+    mesh = tools.mesh_of(2)  # of two replicas
+    model = GPT.from_pretrained(folder, device=DEVICE, slices=3)
+    pipeline = tools.staged(model, mesh)
+    tokens = list(pipeline.generate(PROMPTS, slices=3, max_new_tokens=NEW_TOKENS))
+    scale = 1 / (TARGETS * mesh.replicas)
+    loss, held, gradients = tools.step(pipeline, mesh, [(ROW, ROW_LABELS, OFFSETS)], scale)
+    stepped = {
+        shard.name: (shard.parameter - g).detach().cpu() for shard, g in zip(held, gradients, strict=True)
+    }
+    return {"tokens": tokens, "loss": loss.cpu()}, stepped
+
+
+def run_pipeline(ranks, folder, out):
+    outputs, stepped = zip(*ranks.run(4, with_pipeline, folder), strict=True)
+    weights = full_state_dict(GPT.from_pretrained(folder))
+    for each in stepped:
+        weights |= each
+    export(Pretrained(folder).config, weights.__getitem__, out, metadata=Path(folder))
+    return outputs
+
+
+@pytest.mark.parametrize("layout", ["tp1", "tp2", "tp3", "pp2"])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_logits_loss_and_one_exported_step_match_transformers(ranks, saved, tmp_path, name, tp):
-    reference = build(name)
-    expected = reference(IDS, labels=LABELS)
-    expected.loss.backward()
-    for logits, loss in ranks.run(tp, train_and_export, saved(name), tmp_path / "out"):
-        assert_near(logits, expected.logits, 1e-4, "logits")
-        assert_near(loss, expected.loss, 1e-4, "loss")
-    exported = load(tmp_path / "out")
-    assert type(exported) is type(reference)
+def test_logits_loss_tokens_and_one_exported_step_match_transformers(ranks, saved, tmp_path, name, layout):
+    (expected, stepped), out = reference(name), tmp_path / "out"
+    if layout == "pp2":
+        results = run_pipeline(ranks, saved(name), out)
+    else:
+        results = ranks.run(int(layout[-1]), with_tp, saved(name), out)
+    for outputs in results:
+        for key, value in outputs.items():
+            assert_near(value, expected[key], 1e-4, key)
+    exported = load(out)
+    assert type(exported) is type(stepped)
     assert exported.get_output_embeddings().weight.shape == (VOCAB, 24)  # no TP divides it: no padding
-    for key, parameter in reference.named_parameters():
-        assert_near(exported.get_parameter(key), parameter - parameter.grad, 1e-4, key)
+    found = exported.state_dict()
+    for key, value in stepped.state_dict().items():
+        assert_near(found[key], value, 1e-4, key)
 
 
 def train_lora_and_export(group, folder, out):
     model = GPT.from_pretrained(folder, group=group, device=DEVICE)
     add_lora(model, 3, 5.0)
     for _ in range(2):  # B starts at zero, so A moves only in the second step
-        step(model, lr=0.5)
+        step(model, 0.5, IDS, LABELS)
     model.save_pretrained(out / "merged")
     model.save_pretrained(out / "adapter", adapter=True)
     return model(IDS).detach().cpu()
@@ -62,5 +126,10 @@ def test_lora_loads_merged_in_transformers_and_as_an_adapter_in_peft(ranks, save
     assert (logits - build(name)(IDS).logits).norm() > 0.05 * logits.norm()
     assert_near(load(tmp_path / "merged")(IDS).logits, logits, 1e-4, "merged")
     assert_near(
-        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")(IDS).logits, logits, 1e-4, "peft"
+        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", attn_implementation="eager")(
+            IDS
+        ).logits,
+        logits,
+        1e-4,
+        "peft",
     )

@@ -99,8 +99,8 @@ class Pretrained:
             columns = () if shard.dim == 0 else (slice(span.start, span.stop),)
             for stored in self._layout[shard.name]:
                 whole = self._whole(stored)
-                if stored.module in self._ends:
-                    self._fill_vocabulary(stored, whole, span, piece)
+                if stored.module in self._ends or (stored.cut and stored.cut.axis):  # a row for each token
+                    self._fill_vocabulary(stored, whole[..., *columns], rows, piece)
                     continue
                 is_weight = stored.name.endswith(".weight")
                 update = self.adapter.updates.get(stored.module) if self.adapter and is_weight else None
@@ -175,7 +175,7 @@ class Pretrained:
         """The stored tensor as [rows, ...]."""
         whole = self.adapter.replaced.get(stored.name) if self.adapter else None
         whole = self.weights.view(stored.name) if whole is None else whole
-        return whole.T if stored.transposed else whole
+        return stored.within(whole)
 
     def _fill_vocabulary(self, stored: Stored, whole: Tensor, span: range, piece: Tensor) -> None:
         known = whole[span.start : span.stop]

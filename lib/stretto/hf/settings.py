@@ -1,11 +1,10 @@
 """The entries of config.json, each able to read itself into GPTConfig fields and to write itself back."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, Protocol, get_type_hints
 
 from stretto.errors import StrettoError
-from stretto.models.config import GPTConfig, RopeScaling
+from stretto.models.config import GPTConfig
 
 type Json = dict[str, Any]
 
@@ -17,7 +16,6 @@ _ACTIVATIONS = {
     "relu": ("relu",),
     "silu": ("silu", "swish"),
 }
-_LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 class Setting(Protocol):
@@ -32,8 +30,8 @@ def unsupported(key: str, value: object, supported: str) -> StrettoError:
     return StrettoError(f"{key}={value!r} is not supported; Stretto supports {supported}.")
 
 
-def _typed(key: str, value: Any, kind: Any) -> Any:
-    if kind is float and type(value) is int:
+def typed(key: str, value: Any, kind: Any) -> Any:
+    if kind in (float, float | None) and type(value) is int:
         return float(value)
     if not isinstance(value, kind):
         raise StrettoError(f"{key}={value!r} must be of type {getattr(kind, '__name__', kind)}.")
@@ -51,7 +49,7 @@ class Key:
 
     def read(self, json: Json, fields: Json) -> Json:
         value = json.get(self.alias, json.get(self.name, self.default))
-        return {field: _typed(self.name, value, _FIELD_TYPES[field]) for field in self.fields.split()}
+        return {field: typed(self.name, value, _FIELD_TYPES[field]) for field in self.fields.split()}
 
     def write(self, config: GPTConfig) -> Json:
         return {self.name: getattr(config, self.fields.split()[0])}
@@ -118,83 +116,11 @@ class WholeHeads:
         return {}
 
 
-@dataclass(frozen=True)
-class Rope:
-    """RoPE, from `rope_parameters` (transformers 5) or from the separate keys that came before it."""
-
-    base_key: str = "rope_theta"
-    fraction_key: str | None = None  # None: the family rotates whole heads
-    fraction: float = 1.0
-
-    def read(self, json: Json, fields: Json) -> Json:
-        key = "rope_scaling" if json.get("rope_scaling") else "rope_parameters"
-        rope = _typed(key, json.get(key) or {}, dict)
-        if any(isinstance(value, dict) for value in rope.values()):
-            raise unsupported(key, rope, "one kind of RoPE for all layers")
-        base = rope.get("rope_theta", json.get(self.base_key, 10000.0))
-        return {
-            "rope_base": _typed(self.base_key, base, float),
-            "rope_size": self._read_size(rope, json, fields),
-            "rope_scaling": self._read_scaling(key, rope, json, fields),
-        }
-
-    def _read_size(self, rope: Json, json: Json, fields: Json) -> int | None:
-        key = "partial_rotary_factor"
-        fraction = rope.get(key, json.get(self.fraction_key or key, self.fraction))
-        if fraction in (1, None):
-            return None
-        if self.fraction_key is None:
-            raise unsupported(key, fraction, "only 1.0 in this family")
-        return int(fields["hidden_size"] // fields["heads"] * _typed(self.fraction_key, fraction, float))
-
-    def _read_scaling(self, key: str, rope: Json, json: Json, fields: Json) -> RopeScaling | None:
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        if kind == "default":
-            return None
-        if kind != "llama3":
-            raise unsupported(f"{key}.rope_type", kind, "'default' and 'llama3'")
-        *factors, length = _LLAMA3_KEYS
-        factor, low, high = (_typed(f"{key}.{name}", rope.get(name), float) for name in factors)
-        positions = json.get(length, rope.get(length, fields["max_positions"]))
-        return RopeScaling(factor, low, high, _typed(length, positions, int))
-
-    def write(self, config: GPTConfig) -> Json:
-        # The separate keys, because every version reads them; version 4 ignores `rope_parameters` in silence.
-        json: Json = {self.base_key: config.rope_base}
-        if scaling := config.rope_scaling:
-            values = (
-                scaling.factor,
-                scaling.low_freq_factor,
-                scaling.high_freq_factor,
-                scaling.original_positions,
-            )
-            json["rope_scaling"] = {"rope_type": "llama3", **dict(zip(_LLAMA3_KEYS, values, strict=True))}
-        if self.fraction_key:
-            head = config.hidden_size // config.heads
-            size = config.rope_size or head
-            exact = int(head * (size / head)) == size  # readers round down
-            json[self.fraction_key] = size / head if exact else math.nextafter(size / head, 1)
-        return json
+def value_of(json: Json, key: str, default: Any, kind: Any) -> Any:
+    return typed(key, json.get(key, default), kind)
 
 
-@dataclass(frozen=True)
-class Window:
-    """The sliding window. Qwen has a switch for it, and starts it at layer `max_window_layers`."""
-
-    switched: bool
-
-    def read(self, json: Json, fields: Json) -> Json:
-        window = _typed("sliding_window", json.get("sliding_window", 4096), int | None)
-        if window is None or (self.switched and not json.get("use_sliding_window")):
-            return {"window": None}
-        first = _typed("max_window_layers", json.get("max_window_layers", 28), int) if self.switched else 0
-        kinds = ["sliding_attention" if i >= first else "full_attention" for i in range(fields["layers"])]
-        kinds = json.get("layer_types") or kinds
-        if set(kinds) not in ({"sliding_attention"}, {"full_attention"}):
-            key = "layer_types" if json.get("layer_types") else "max_window_layers"
-            raise unsupported(key, json.get(key, first), "a sliding window in all layers or in none")
-        return {"window": window if "sliding_attention" in kinds else None}
-
-    def write(self, config: GPTConfig) -> Json:
-        switch = {"use_sliding_window": config.window is not None, "max_window_layers": 0}
-        return {"sliding_window": config.window, **(switch if self.switched else {})}
+def positive(json: Json, key: str, default: float) -> float:
+    if (value := value_of(json, key, default, float)) <= 0:
+        raise StrettoError(f"{key}={value} must be more than 0.")
+    return value

@@ -112,11 +112,21 @@ class ExportedTensors:
         )
 
     def _stored(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        first = self.layout[name][0]
+        if first.cut:
+            if first.cut.index == 0:
+                yield first.name, self._joined(first, first.cut.pieces)
+            return
         logical = self._converted(name, self._with_updates(name))
-        stored: Stored
         for stored in self.layout[name]:
             rows = stored.take_rows(logical)
             yield stored.name, rows.T.contiguous() if stored.transposed else rows
+
+    def _joined(self, stored: Stored, pieces: tuple[str, ...]) -> Tensor:
+        whole = torch.empty(stored.shape, dtype=self.dtype, device="cpu")
+        for name in pieces:
+            self.layout[name][0].within(whole).copy_(self._converted(name, self._with_updates(name)))
+        return whole
 
     def _with_updates(self, name: str) -> Tensor:
         """The sum is made in fp32, so that it is rounded once."""

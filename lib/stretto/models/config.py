@@ -16,7 +16,7 @@ from stretto.models.layer_spec import (
     RopeSpec,
 )
 from stretto.models.mappings import parse, parse_field
-from stretto.models.rope_scaling import LONGEST, SCALINGS, AnyScaling, RopeScaling
+from stretto.models.rope_scaling import LONGEST, SCALINGS, AnyScaling, LongRopeScaling, RopeScaling
 from stretto.runtime.options import check_numbers, option
 
 __all__ = ["ROPE_KEYS", "GPTConfig", "RopeScaling"]
@@ -185,6 +185,18 @@ class GPTConfig:
         _require_agreement({name: keys[name] for name in keys if name not in new}, self.layer_specs)
         return replace(config, **{name: keys[name] for name in keys if name not in new})
 
+    def check_continuation(self, prompt: int, total: int) -> None:
+        """Refuse to generate from `prompt` tokens up to `total` if cached keys would go out of date."""
+        ropes = {layer.attention.rope for layer in set(self.all_layers()) if layer.attention}
+        for scaling in (rope.scaling for rope in ropes if rope):
+            # The last token is not fed back.
+            if isinstance(scaling, LongRopeScaling) and prompt <= scaling.original_positions < total - 1:
+                raise StrettoError(
+                    f"LongRoPE changes all keys once a sequence exceeds {scaling.original_positions} tokens, "
+                    f"and generation cannot cross that length. For a prompt of {prompt} tokens, set "
+                    f"max_new_tokens={scaling.original_positions + 1 - prompt} or less."
+                )
+
     @classmethod
     def from_dict(cls, keys: dict[str, Any]) -> Self:
         """The inverse of `to_dict`. Unlike the constructor, it knows a key that is set to its default."""
@@ -204,8 +216,10 @@ class GPTConfig:
                 raise StrettoError(
                     f"block={self.block} takes only a mixer and a feed_forward in layer_specs."
                 )
-        if len({spec.embedding_size for spec in specs} - {0}) > 1:
-            raise StrettoError("The layers that have an embedding_size must all have the same.")
+            if self.zero_centered and spec.attention and spec.attention.qk_norm == "whole":
+                raise StrettoError("qk_norm=whole cannot be zero_centered. Change one of the two.")
+        if len({spec.embedding_size for spec in specs}) > 1:
+            raise StrettoError("All layers must have the same embedding_size.")
         given = {key.name: value for key in fields(self) if (value := getattr(self, key.name)) != key.default}
         _require_agreement(given, specs)
         for name, value in {**_keys_of(specs), "layer_specs": specs}.items():

@@ -201,6 +201,8 @@ def generate(
     lengths = [len(prompt) for prompt in prompts]
     most = max(lengths) + max(max_new_tokens - 1, 0)
     model.check_length(most)
+    for length in lengths:
+        model.config.check_continuation(length, length + max_new_tokens)
     random = torch.Generator().manual_seed(seed)
 
     def choose(logits: Tensor) -> Tensor:

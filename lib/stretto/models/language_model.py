@@ -51,7 +51,11 @@ class LanguageModel(nn.Module):
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         ends: dict[str, Any] = {"group": group, "std": config.init_std, **factory}
         self.embedding = VocabParallelEmbedding(
-            config.vocab_size, config.hidden_size, sparse=sparse_embedding, **ends
+            config.vocab_size,
+            config.hidden_size,
+            sparse=sparse_embedding,
+            scale=config.embedding_scale,
+            **ends,
         )
         learned = config.positions == "learned"
         self.positions = (
@@ -67,7 +71,14 @@ class LanguageModel(nn.Module):
             compiled=compiled,
             dropout=config.embedding_dropout,
         )
-        self.head = VocabParallelHead(config.hidden_size, config.vocab_size, config.head_bias, **ends)
+        self.head = VocabParallelHead(
+            config.hidden_size,
+            config.vocab_size,
+            config.head_bias,
+            scale=config.logit_scale,
+            cap=config.logit_cap,
+            **ends,
+        )
         self._tie()
         self.register_load_state_dict_post_hook(LanguageModel._tie)
         for module in self.decoder.modules():

@@ -69,6 +69,8 @@ class AttentionSpec:
         parse_field(self, "query_growth", QueryGrowth)
         check_numbers(self)
         require_choice("qk_norm", self.qk_norm, ("none", "head", "whole"))
+        if self.gated + (self.qk_norm == "whole") + (self.kv_from is not None) > 1:
+            raise StrettoError("An attention layer takes only one of gated, qk_norm=whole and kv_from.")
         if self.heads % self.kv_heads:
             raise StrettoError(f"kv_heads={self.kv_heads} must divide heads={self.heads}.")
         if self.rope and (self.rope.size % 2 or not 0 < self.rope.size <= self.head_size):

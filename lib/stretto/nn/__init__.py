@@ -8,8 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stretto.comm import Partial
+from stretto.nn.attention_variants import GatedAttention, SharedKeysAttention, WholeNormAttention
 from stretto.nn.blocks import DecoderBlock, DecoderBlockBase, DecoderBlockJ
 from stretto.nn.decoder import ContextDecoder, ParallelContextDecoder
+from stretto.nn.delta_net import GatedDeltaNet
 from stretto.nn.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from stretto.nn.lora import add_lora
 from stretto.nn.norm import LayerNorm, RMSNorm
@@ -36,6 +38,8 @@ __all__ = [
     "FeedForward",
     "Fill",
     "GPTConfig",
+    "GatedAttention",
+    "GatedDeltaNet",
     "LanguageModel",
     "LayerNorm",
     "Packing",
@@ -47,8 +51,10 @@ __all__ = [
     "Rotary",
     "RowParallelLinear",
     "Shard",
+    "SharedKeysAttention",
     "VocabParallelEmbedding",
     "VocabParallelHead",
+    "WholeNormAttention",
     "add_lora",
     "build_block",
     "clip_grad_norm_",

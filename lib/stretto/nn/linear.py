@@ -278,36 +278,53 @@ def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[range, range
 class QKVParallelLinear(ColumnParallelLinear):
     """Queries, keys and values in one matmul: `[..., in]` -> three `[..., local heads, head_size]`.
 
+    With `query_parts`, each query head is that many times as wide. With `kv_parts=1` one matrix makes both
+    keys and values, and with 0 there are only queries.
+
     A KV head that several ranks hold is a parameter of its own (`shared_weight`, `shared_bias`),
     because its gradient is summed and must count once in a norm.
     """
 
     def __init__(
-        self, in_features: int, heads: int, kv_heads: int, head_size: int, bias: bool = True, **options: Any
+        self,
+        in_features: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        bias: bool = True,
+        *,
+        query_parts: int = 1,
+        kv_parts: int = 2,
+        **options: Any,
     ) -> None:
         if heads % kv_heads:
             raise StrettoError(f"kv_heads={kv_heads} must divide heads={heads}.")
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
+        self.query_parts, self.kv_parts = query_parts, kv_parts
         options["unit"] = head_size
         self.dealt = deal_heads(heads, kv_heads, Group(options.get("group")).size)
-        super().__init__(in_features, (heads + 2 * kv_heads) * head_size, bias, **options)
-        self.local_heads = [len(span) // head_size for span in self.spans[self.group.rank]]
+        super().__init__(
+            in_features, (query_parts * heads + kv_parts * kv_heads) * head_size, bias, **options
+        )
+        queries, keys = self.dealt[self.group.rank]
+        self.local_heads = [len(queries), len(keys), len(keys)]
 
     @property
     def query_features(self) -> list[range]:
         """Every rank's share of the attention's output, for the row-parallel layer that follows."""
-        return [spans[0] for spans in self.spans]
+        return [range(q.start * self.head_size, q.stop * self.head_size) for q, _ in self.dealt]
 
     def _deal(self, unit: int, parts: int) -> list[tuple[range, ...]]:
-        def rows(first: int, heads: range) -> range:
-            return range((first + heads.start) * self.head_size, (first + heads.stop) * self.head_size)
+        def rows(first: int, heads: range, parts: int = 1) -> range:
+            return range((first + parts * heads.start) * unit, (first + parts * heads.stop) * unit)
 
+        firsts = [self.query_parts * self.heads + part * self.kv_heads for part in range(self.kv_parts)]
         return [
-            (rows(0, q), rows(self.heads, kv), rows(self.heads + self.kv_heads, kv)) for q, kv in self.dealt
+            (rows(0, q, self.query_parts), *(rows(first, kv) for first in firsts)) for q, kv in self.dealt
         ]
 
     def _place_rows(self, name: str, row: tuple[int, ...], std: float, **factory: Any) -> None:
-        if self.group.size <= self.kv_heads:
+        if self.group.size <= self.kv_heads or not self.kv_parts:
             return super()._place_rows(name, row, std, **factory)
         rank = self.group.rank
         spans, kv = self.spans[rank], self.dealt[rank][1]
@@ -320,5 +337,9 @@ class QKVParallelLinear(ColumnParallelLinear):
         self.place(f"shared_{name}", shared, **factory)
 
     def forward(self, x: Tensor) -> Any:
-        fused = super().forward(x).unflatten(-1, (sum(self.local_heads), self.head_size))
-        return fused.split(self.local_heads, -2)
+        queries, keys, _ = self.local_heads
+        sizes = [self.query_parts * queries, *[keys] * self.kv_parts]
+        q, *kv = super().forward(x).unflatten(-1, (sum(sizes), self.head_size)).split(sizes, -2)
+        if self.query_parts > 1:
+            q = q.view(*q.shape[:-2], queries, self.query_parts * self.head_size)
+        return (q, *kv, *kv) if self.kv_parts == 1 else (q, *kv)

@@ -63,3 +63,17 @@ class Rotary(nn.Module):
         pairs = torch.arange(0, self.size, 2, dtype=dtype, device=slice.positions.device)
         frequencies = 1 / self.base ** (pairs / self.size)
         return frequencies if self.scaling is None else self.scaling.stretch(frequencies, self.base, slice)
+
+
+@builtin
+class GrowingQueries(nn.Module):
+    """Multiplies queries by 1 + rate * log(1 + position // period), which keeps far attention sharp."""
+
+    def __init__(self, rate: float, period: int) -> None:
+        super().__init__()
+        self.rate, self.period = rate, period
+
+    def forward(self, q: Tensor, context: Context) -> Tensor:
+        """`q [tokens, heads, head size]`"""
+        steps = (context.slice.positions // self.period).to(torch.promote_types(q.dtype, torch.float32))
+        return q * (1 + self.rate * steps.log1p()).to(q.dtype)[:, None, None]

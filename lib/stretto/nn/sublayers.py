@@ -10,13 +10,22 @@ from stretto.comm import Group, GroupLike
 from stretto.nn.builtin import builtin
 from stretto.nn.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from stretto.nn.norm import RMSNorm
-from stretto.nn.rotary import Rotary
+from stretto.nn.rotary import GrowingQueries, Rotary
 from stretto.overlap import Context
+from stretto.overlap.carried import Carried
 
 
 @builtin
 class Attention(nn.Module):
-    """Causal grouped-query attention, with the heads dealt over the ranks."""
+    """Causal grouped-query attention, with the heads dealt over the ranks.
+
+    `scale` multiplies the scores in place of `head_size ** -0.5`, and `soft_cap` then bounds them.
+    `qk_norm_eps` and `value_norm_eps` add an RMSNorm on each head; the values' has no weight. Under the
+    name `shares_as`, later `SharedKeysAttention` layers can read this one's keys and values.
+    """
+
+    # What a subclass has the first matmul make.
+    query_parts, makes_keys = 1, True
 
     def __init__(
         self,
@@ -28,7 +37,14 @@ class Attention(nn.Module):
         group: GroupLike = None,
         rotary: Rotary | None = None,
         window: int | None = None,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        query_growth: GrowingQueries | None = None,
         qk_norm_eps: float | None = None,
+        zero_centered: bool = False,
+        value_norm_eps: float | None = None,
+        keys_as_values: bool = False,
+        shares_as: str | None = None,
         qkv_bias: bool = True,
         out_bias: bool = True,
         dropout: float = 0.0,
@@ -39,11 +55,29 @@ class Attention(nn.Module):
         super().__init__()
         size = head_size or hidden_size // heads
         self.qkv = QKVParallelLinear(
-            hidden_size, heads, kv_heads or heads, size, qkv_bias, group=group, std=std, **factory
+            hidden_size,
+            heads,
+            kv_heads or heads,
+            size,
+            qkv_bias,
+            query_parts=self.query_parts,
+            kv_parts=0 if not self.makes_keys else 1 if keys_as_values else 2,
+            group=group,
+            std=std,
+            **factory,
         )
-        self.query_norm = RMSNorm(size, qk_norm_eps, **factory) if qk_norm_eps else None
-        self.key_norm = RMSNorm(size, qk_norm_eps, **factory) if qk_norm_eps else None
-        self.rotary, self.window, self.dropout = rotary, window, nn.Dropout(dropout)
+        self.query_norm: nn.Module | None = None
+        self.key_norm: nn.Module | None = None
+        self.value_norm: nn.Module | None = None
+        if qk_norm_eps:
+            self.query_norm = RMSNorm(size, qk_norm_eps, zero_centered, **factory)
+        if qk_norm_eps and self.makes_keys:
+            self.key_norm = RMSNorm(size, qk_norm_eps, zero_centered, **factory)
+        if value_norm_eps and self.makes_keys:
+            self.value_norm = RMSNorm(size, value_norm_eps, elementwise_affine=False)
+        self.rotary, self.query_growth, self.dropout = rotary, query_growth, nn.Dropout(dropout)
+        self.window, self.scale, self.soft_cap = window, scale, soft_cap
+        self.writes = (self.keys_and_values(shares_as),) if shares_as else ()
         self.out = RowParallelLinear(
             heads * size,
             hidden_size,
@@ -56,13 +90,31 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Any:
         q, k, v = self.qkv(x)
-        if self.query_norm is not None and self.key_norm is not None:
-            q, k = self.query_norm(q), self.key_norm(k)
-        if self.rotary is not None:
-            q, k = self.rotary(q, context), self.rotary(k, context)
-            if v.requires_grad and self.key_norm is None:
-                v = v.contiguous()  # as a view, it would keep the unturned q and k until backward
-        return self.out(context.attend(q, k, v, self.window, rate(self.dropout)).flatten(1))
+        q, k = apply(self.query_norm, q), apply(self.key_norm, k)
+        return self.out(self.mix(q, k, v, context).flatten(1))
+
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """From normed queries and keys, and values, each `[tokens, local heads, head_size]`."""
+        k, v = apply(self.rotary, k, context), apply(self.value_norm, v)
+        if self.rotary is not None and v.requires_grad and self.key_norm is None:
+            v = v.contiguous()  # as a view, it would keep the unturned q and k until backward
+        if self.writes:
+            context.hand_on(k, v)
+        return self.attend(q, k, v, context)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """The keys have their positions, and the queries not yet."""
+        q = apply(self.query_growth, apply(self.rotary, q, context), context)
+        return context.attend(
+            q, k, v, self.window, rate(self.dropout), scale=self.scale, soft_cap=self.soft_cap
+        )
+
+    def keys_and_values(self, name: str) -> Carried:
+        """How this rank's keys and values travel from one layer to a later one."""
+        qkv = self.qkv
+        return Carried(
+            name, (len(qkv.dealt[qkv.group.rank][1]), qkv.head_size), 2, qkv.kv_heads, attended=True
+        )
 
 
 @builtin
@@ -107,3 +159,8 @@ def activate(name: str, x: Tensor) -> Tensor:
 def rate(dropout: nn.Dropout) -> float:
     """The share that `dropout` drops in its present mode."""
     return dropout.p if dropout.training else 0.0
+
+
+def apply(module: nn.Module | None, x: Tensor, *args: Any) -> Tensor:
+    """An absent module changes nothing."""
+    return x if module is None else module(x, *args)

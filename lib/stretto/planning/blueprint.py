@@ -14,6 +14,7 @@ from stretto.data import Tokenizer, load_tokenizer
 from stretto.data.tokens.tokenizer import HubTokenizer
 from stretto.errors import StrettoError
 from stretto.hf import GPT, Pretrained, files
+from stretto.hf.config import DROPOUT_KEYS, overridden
 from stretto.models.config import GPTConfig
 from stretto.models.language_model import LanguageModel
 from stretto.models.pipeline.crosstalk import why_entangled
@@ -24,7 +25,7 @@ from stretto.planning.own_class import build_own, import_class
 from stretto.planning.vocabulary import NewRows, Vocabulary
 from stretto.runtime.signatures import signature_of
 
-FREE_OF_WEIGHTS = {"dropout", "attention_dropout", "embedding_dropout"}
+FREE_OF_WEIGHTS = set(DROPOUT_KEYS)
 # The keywords by which a job configures the built-in model. A user's class accepts those that it can use.
 OPTIONS = frozenset({"slices", "wire", "recompute", "compiled", "fp8", "sparse_embedding"})
 _NAMING_KEYS = ("targets", "also_train", "tokens")
@@ -241,7 +242,7 @@ def tokenizer_of(config: TrainConfig, stored: Blueprint | None = None) -> Tokeni
 def position_limit(model: ModelConfig) -> int:
     """The longest sequence that the model is meant for. No weights are read."""
     if model.pretrained:
-        return Pretrained(model.pretrained).config.max_positions
+        return model.max_positions or Pretrained(model.pretrained).config.max_positions
     return model.max_positions or GPTConfig.max_positions
 
 
@@ -256,12 +257,8 @@ def _pretrained(model: ModelConfig, stored: Blueprint | None) -> Pretrained | No
 def _architecture(config: TrainConfig, base: Pretrained | None, tokenizer: Tokenizer) -> GPTConfig:
     given = config.model.given()
     if base:
-        if fixed := [name for name in given if name not in FREE_OF_WEIGHTS]:
-            raise StrettoError(
-                f"model.pretrained brings its architecture, so model.{fixed[0]} cannot be set. "
-                "Remove that key, or the preset that sets it."
-            )
-        return replace(base.config, vocab_size=max(base.config.vocab_size, tokenizer.vocab_size), **given)
+        shape = overridden(base.family, base.config, given, "model.")
+        return replace(shape, vocab_size=max(shape.vocab_size, tokenizer.vocab_size))
     if missing := [name for name in ("hidden_size", "layers", "heads") if name not in given]:
         raise StrettoError(f"model.{missing[0]} is not set. Set it, a model preset or model.pretrained.")
     if config.data.new_tokens or config.data.chat_template:  # a preset's size cannot know of these
