@@ -25,13 +25,11 @@ from stretto.config import TrainConfig
 from stretto.data import load_tokenizer
 from stretto.ops import cross_entropy
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.estimate import fits, memory, memory_by_rank
-from stretto.planning.facts import ModelFacts
+from stretto.planning.estimate import memory_by_rank
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.overrides import overridden
-from stretto.planning.plan import Plan
-from stretto.planning.rates import Link, Rates
-from stretto.planning.search import choose_plan
+from stretto.planning.rates import LinkSpeed, Rates
+from stretto.planning.search import Choice, choose_plan
 
 RANKS = 8
 
@@ -75,15 +73,13 @@ TO_MEASURE = [
 ]
 
 
-def planned(config: TrainConfig, hardware: Hardware, rates: Rates | None = None) -> tuple[ModelFacts, Plan]:
-    choice = choose_plan(config, Blueprint.of(config, load_tokenizer(None)), hardware, rates)
-    return choice.model, choice.plan
+def chosen(config: TrainConfig, hardware: Hardware, rates: Rates | None = None) -> Choice:
+    return choose_plan(config, Blueprint.of(config, load_tokenizer(None)), hardware, rates)
 
 
 def dry_run(job: Job) -> list[object]:
-    facts, plan = planned(job.config(), Hardware.described(RANKS, job.gib))
-    needs = sum(memory(facts, plan, job.tokens).values())
-    return [*job.cells, plan.slices, f"{needs / GIB:.1f}", "yes" if fits(facts, plan, job.tokens) else "no"]
+    choice = chosen(job.config(), Hardware.described(RANKS, job.gib))
+    return [*job.cells, choice.plan.slices, f"{choice.best.memory / GIB:.1f}", "yes" if choice.fits else "no"]
 
 
 def scaled_down(config: TrainConfig, scale: int) -> TrainConfig:
@@ -114,7 +110,7 @@ def scaled_rates(scale: int) -> Rates:
         stream=rates.stream / scale**2,
         update=rates.update / scale**2,
         host=0.0,
-        bus=Link(rates.bus.rate / scale**2, rates.bus.latency),
+        bus=LinkSpeed(rates.bus.rate / scale**2, rates.bus.latency),
     )
 
 
@@ -125,7 +121,8 @@ def estimates_and_peaks(job: Job, scale: int, ranks: int) -> list[tuple[float, f
         mock.patch.object(cross_entropy.cpu, "CHUNK_ROWS", cross_entropy.CUDA_ROWS // scale),
         Mesh(config.parallel.least_tp, "cpu", pp=config.parallel.least_pp) as mesh,
     ):
-        facts, plan = planned(config, Hardware("cpu", ranks, job.gib * GIB / scale**2), scaled_rates(scale))
+        choice = chosen(config, Hardware("cpu", ranks, job.gib * GIB / scale**2), scaled_rates(scale))
+        facts, plan = choice.model, choice.plan
         needs = memory_by_rank(facts, plan, job.tokens // scale)[mesh.pp_rank]
         estimate = sum((needs | {"checkpoint": 0}).values())  # on a GPU that is in the host's memory
         peak = measure_step(config, facts, plan, mesh).peak

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from benchmarks.planner import read_summary
-from stretto.planning.units import duration
+from stretto.planning.formatting import duration
 from stretto.training.forecast import Forecast
 from tests.commands.jobs import run
 

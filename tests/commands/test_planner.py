@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from stretto.planning.measuring import measure_rates
-from stretto.planning.rates import Link, Rates
+from stretto.planning.rates import LinkSpeed, Rates
 from stretto.training import trainer
 from tests.commands.jobs import assert_same_curves, run
 
@@ -16,8 +16,8 @@ AUTO = ["parallel.tp=auto", "parallel.pp=auto", "parallel.slices=auto"]
 FAST = replace(
     Rates.assumed("cpu", 1e-6), tokens=(1,), matmul=(1e6,), attention=1e15, host=0.0, stream=1e15, update=1e15
 )
-FAST = replace(FAST, bus=Link(1e12, 0.0), network=Link(1e12, 0.0))
-SLOW = replace(FAST, bus=Link(300.0, 0.0))
+FAST = replace(FAST, bus=LinkSpeed(1e12, 0.0), network=LinkSpeed(1e12, 0.0))
+SLOW = replace(FAST, bus=LinkSpeed(300.0, 0.0))
 
 
 def train_at(group, rates, *overrides, **options):

@@ -1,4 +1,5 @@
 import json
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -7,7 +8,6 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from stretto.cli.compose import Composer
-from stretto.comm.mesh import Mesh
 from stretto.config import TrainConfig
 from stretto.data import Batch, Loader
 from stretto.ops.cpu import matmul
@@ -38,7 +38,8 @@ def set_up(folder, overrides):
     config = Composer(TrainConfig).load(
         f"{SHAPE} {overrides} run_dir={folder} data.cache_dir={folder}".split()
     )
-    trainer = Trainer.of(config, Mesh(1, "cpu"))
+    with ExitStack() as held:
+        trainer = Trainer.of(config, held)
     return trainer, next(Loader(trainer.rows, 8, 8, 0).steps()).batches[0]
 
 

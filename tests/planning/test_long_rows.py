@@ -5,7 +5,7 @@ import re
 import pytest
 
 from benchmarks.long_rows import SLICE, Job, estimates_and_peaks
-from stretto.planning.estimate import fits
+from stretto.planning.estimate import memory
 from stretto.planning.hardware import Hardware
 from stretto.planning.plan import make_plan
 from stretto.planning.summary import summary
@@ -55,7 +55,7 @@ def test_a_rank_with_the_embedding_and_the_head_gets_layers_only_if_it_has_room(
     config, facts = job(llama(1024, "parallel.pp=16 parallel.stages=2 parallel.slices=4 model.layers=64"))
     plan = make_plan(config, facts, Hardware.described(16, gib))
     held = [facts.parts[part] for stage in plan.pipeline.stages if stage.rank == 0 for part in stage.parts]
-    assert fits(facts, plan, 1024)
+    assert sum(memory(facts, plan, 1024).values()) <= plan.hardware.usable
     assert any(part.feeds for part in held) == has_layers
 
 

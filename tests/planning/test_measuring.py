@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from benchmarks.live_bytes import LiveBytes
 from stretto.cli.compose import Composer
-from stretto.comm.mesh import Mesh
+from stretto.comm.mesh import World
 from stretto.config import TrainConfig
 from stretto.planning import measuring
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.measuring import device, links, measure_device, measure_rates
-from stretto.planning.rates import Link, Rates
+from stretto.planning.rates import LinkSpeed, Rates
 from stretto.runtime import host_limits
 from stretto.training.inputs import Inputs
 from tests.ranks import DEVICE
@@ -30,7 +30,7 @@ def config_and_shape(overrides=SMALL):
 
 
 def _measure(group, per_node):
-    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(per_node)), Mesh(1, DEVICE) as mesh:
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(per_node)), World(DEVICE) as mesh:
         hardware = Hardware.survey(mesh)
         return hardware, measure_rates(*config_and_shape(), hardware, mesh)
 
@@ -50,7 +50,7 @@ def test_all_ranks_get_the_same_rates(ranks, per_node):
 
 
 def _measure_links_on_streams(group):
-    with Mesh(1, "cpu") as mesh, simulated_streams():
+    with World("cpu") as mesh, simulated_streams():
         return links.measure_links(*config_and_shape(), Hardware("cpu", 4, GIB, node_size=2), mesh)
 
 
@@ -66,7 +66,7 @@ def _survey(group, hosts, launched):
         mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=launched[rank])
         if launched
         else mock.patch.dict(os.environ),
-        Mesh(1, DEVICE) as mesh,
+        World(DEVICE) as mesh,
     ):
         return Hardware.survey(mesh).per_node
 
@@ -97,7 +97,7 @@ def test_a_links_rate_and_latency_are_told_apart_whatever_one_timing_says(rate):
 
     timer = links._Timer(None, None, size=4)
     with mock.patch.object(timer, "_time", timing):
-        assert asdict(timer.link(most=2**25)) == pytest.approx(asdict(Link(rate, 1e-4, 1e-10)))
+        assert asdict(timer.link(most=2**25)) == pytest.approx(asdict(LinkSpeed(rate, 1e-4, 1e-10)))
     assert max(sizes) <= 2**25 and 1.5 * max(sizes) / rate < 0.5
 
 

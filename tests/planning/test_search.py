@@ -10,7 +10,7 @@ import pytest
 from stretto.errors import StrettoError
 from stretto.planning.advice import advise
 from stretto.planning.candidate import Candidate
-from stretto.planning.estimate import fits
+from stretto.planning.estimate import memory
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.layout import Layout
 from stretto.planning.overrides import as_typed
@@ -57,7 +57,7 @@ def test_no_layout_that_fits_is_much_faster_than_the_choice(rows, gib, rates, pe
         (Candidate(space, each, rates) for each in every_layout(space)),
     )
     fastest = min(each.option.time.seconds for each in candidates if each.fits)
-    assert choice.fits and fits(choice.model, choice.plan, 4096)
+    assert choice.fits and choice.best.memory == sum(memory(choice.model, choice.plan, 4096).values())
     assert choice.best.time.seconds <= 1.03 * fastest
 
 

@@ -8,14 +8,14 @@ from stretto.planning.candidate import Candidate
 from stretto.planning.estimate import flops_per_token
 from stretto.planning.hardware import Hardware
 from stretto.planning.layout import Layout
-from stretto.planning.rates import Link, Rates
+from stretto.planning.rates import LinkSpeed, Rates
 from stretto.planning.traffic import collective
 from tests.planning.test_search import space_of
 
 LAYERS, HIDDEN, TOKENS, RATE = 16, 4096, 2048, 1e14
 MODEL = f"model=llama-8b model.layers={LAYERS} model.vocab_size=1024 data.seq_len={TOKENS}"
 # Only arithmetic takes time. Attention's backward is 2.5 times its forward, and is counted as twice.
-FREE = Link(1e30, 0.0)
+FREE = LinkSpeed(1e30, 0.0)
 ARITHMETIC = Rates((1,), (RATE,), RATE * 3.5 / 3, 1e30, 1e30, 0.0, True, FREE, FREE)
 
 
@@ -24,7 +24,7 @@ def predicted(rows, bus=1e30, keys="", per_node=8, rates=ARITHMETIC, **layout):
     layout = Layout(**fields | {"micro_batch": 1} | layout)
     hardware = Hardware.described(layout.pp * layout.tp * layout.replicas, 1000, per_node)
     space = space_of(f"{MODEL} train.global_batch={rows} {keys}", hardware)
-    return Candidate(space, layout, replace(rates, bus=Link(bus, 0.0))).option.time
+    return Candidate(space, layout, replace(rates, bus=LinkSpeed(bus, 0.0))).option.time
 
 
 def alone():
@@ -109,14 +109,14 @@ def test_replicas_hold_up_exchanges_that_need_most_of_the_same_link():
     bus = 8 * tp_bytes(2) / 2 / (0.8 * 8 * alone() / 2 / 3)
     shared = predicted(16, bus, **layout).replicas
     apart = predicted(
-        16, bus, per_node=2, rates=replace(ARITHMETIC, network=Link(2 * bus, 0.0)), **layout
+        16, bus, per_node=2, rates=replace(ARITHMETIC, network=LinkSpeed(2 * bus, 0.0)), **layout
     ).replicas
     gathering = 2 * parameters() / 2 / 2 / bus
     assert apart + 0.3 * gathering < shared < apart + 2 * gathering
 
 
 def test_only_what_leaves_a_node_waits_for_the_network():
-    rates = replace(ARITHMETIC, network=Link(1e8, 0.0))
+    rates = replace(ARITHMETIC, network=LinkSpeed(1e8, 0.0))
     within, across = (predicted(2, rates=rates, per_node=n, tp=4, replicas=2, zero=1) for n in (8, 4))
     assert within.replicas < 1e-9 and across.exchanges < 1e-9
     # All four ranks of a node send half of their share.
@@ -126,7 +126,7 @@ def test_only_what_leaves_a_node_waits_for_the_network():
 
 
 def test_a_ring_enters_a_node_once_and_gloo_sends_to_every_rank():
-    rates, gpus = replace(ARITHMETIC, network=Link(1.0, 0.0)), Hardware.described(8, 80, 4)
+    rates, gpus = replace(ARITHMETIC, network=LinkSpeed(1.0, 0.0)), Hardware.described(8, 80, 4)
     assert collective(gpus, rates, 8, 1).per_byte == 7 / 8
     assert collective(replace(gpus, device="cpu"), rates, 8, 1).per_byte == 4 * 4 / 8
 

@@ -18,33 +18,18 @@ from stretto.runtime.launch import choose_device
 AXES = ("pp", "dp", "tp")
 
 
-class Mesh:
-    """The process groups of the initialised world, or of one process without `torch.distributed`.
+class World:
+    """The ranks of the initialised world, or one process without `torch.distributed`, in no layout.
 
-    Every rank must build it. A group of one rank is None, and so is `device_mesh` without a world.
-    New groups do not inherit the world's `timeout`, so pass it again. They hold sockets and threads
-    until `close`, which the end of a `with` block calls.
+    Every rank must build it. New groups do not inherit the world's `timeout`, so pass it again. They hold
+    sockets and threads until `close`, which the end of a `with` block calls.
     """
 
-    def __init__(
-        self, tp: int, device: torch.device | str, timeout: timedelta | None = None, pp: int = 1
-    ) -> None:
-        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    def __init__(self, device: torch.device | str, timeout: timedelta | None = None) -> None:
+        self.rank, self.world = _rank_and_size()
         self.device = torch.device(device)
-        self.pp, self.replicas, self.tp = pp, count_replicas(self.world, tp, pp), tp
-        self.pp_rank, within = divmod(self.rank, self.replicas * tp)
-        self.replica, self.tp_rank = divmod(within, tp)
         self._groups: list[ProcessGroup] = []
-        self.device_mesh = self._build_device_mesh(timeout) if dist.is_initialized() else None
-        self.pp_group, self.dp_group, self.tp_group = map(self._group_along, AXES)
-        # Hosts agree over Gloo, which never waits for a GPU. All ranks must issue a group's collectives
-        # in one order, so the thread that writes checkpoints has a group to itself.
-        everyone = [list(range(self.world))]
-        self.control = self.new_group(everyone, timeout, "gloo") if self.world > 1 else None
-        self.background = self.new_group(everyone, timeout, "gloo") if self.world > 1 else None
-        # The hosts that have the same stages, for what the other ranks of a pipeline take no part in.
-        by_stage = torch.arange(self.world, device="cpu").view(pp, -1).tolist()
-        self.stage_control = self.control if pp == 1 else self.new_group(by_stage, timeout, "gloo")
+        self.control = self._group_of_hosts(timeout)
 
     def close(self) -> None:
         """Destroy the groups. Every rank must call it, once no CUDA graph holds a collective of theirs."""
@@ -63,6 +48,39 @@ class Mesh:
         if error is None:
             self.close()
 
+    def new_group(
+        self, rank_lists: list[list[int]], timeout: timedelta | None, backend: str | None = None
+    ) -> ProcessGroup:
+        """Make a group of each list of ranks, and return the one that this rank is in."""
+        group, _ = dist.new_subgroups_by_enumeration(rank_lists, timeout=timeout, backend=backend)
+        assert isinstance(group, ProcessGroup)
+        self._groups.append(group)
+        return group
+
+    def _group_of_hosts(self, timeout: timedelta | None) -> ProcessGroup | None:
+        """Hosts agree over Gloo, which never waits for a GPU."""
+        return self.new_group([list(range(self.world))], timeout, "gloo") if self.world > 1 else None
+
+
+class Mesh(World):
+    """The groups of a layout. A group of one rank is None, and so is `device_mesh` without a world."""
+
+    def __init__(
+        self, tp: int, device: torch.device | str, timeout: timedelta | None = None, pp: int = 1
+    ) -> None:
+        self.pp, self.replicas, self.tp = pp, count_replicas(_rank_and_size()[1], tp, pp), tp
+        super().__init__(device, timeout)
+        self.pp_rank, within = divmod(self.rank, self.replicas * tp)
+        self.replica, self.tp_rank = divmod(within, tp)
+        self.device_mesh = self._build_device_mesh(timeout) if dist.is_initialized() else None
+        self.pp_group, self.dp_group, self.tp_group = map(self._group_along, AXES)
+        # All ranks must issue a group's collectives in one order, so the thread that writes checkpoints has
+        # a group to itself.
+        self.background = self._group_of_hosts(timeout)
+        # The hosts that have the same stages, for what the other ranks of a pipeline take no part in.
+        by_stage = torch.arange(self.world, device="cpu").view(pp, -1).tolist()
+        self.stage_control = self.control if pp == 1 else self.new_group(by_stage, timeout, "gloo")
+
     def _build_device_mesh(self, timeout: timedelta | None) -> DeviceMesh:
         """The groups are made here, because those that `DeviceMesh` makes have torch's default timeout."""
         grid = torch.arange(self.world, device="cpu").view(self.pp, self.replicas, self.tp)
@@ -78,14 +96,9 @@ class Mesh:
         group = self.device_mesh.get_group(axis)
         return group if group.size() > 1 else None
 
-    def new_group(
-        self, rank_lists: list[list[int]], timeout: timedelta | None, backend: str | None = None
-    ) -> ProcessGroup:
-        """Make a group of each list of ranks, and return the one that this rank is in."""
-        group, _ = dist.new_subgroups_by_enumeration(rank_lists, timeout=timeout, backend=backend)
-        assert isinstance(group, ProcessGroup)
-        self._groups.append(group)
-        return group
+
+def _rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def count_replicas(ranks: int, tp: int, pp: int) -> int:
@@ -109,7 +122,7 @@ def gather[T](value: T, group: ProcessGroup | None) -> list[T]:
     return values
 
 
-def on_first_rank[T](mesh: Mesh, work: Callable[[], T]) -> T:
+def on_first_rank[T](mesh: World, work: Callable[[], T]) -> T:
     """Do `work` on rank 0 alone, and give every rank its result or its refusal."""
     outcome: T | StrettoError | None = None
     if mesh.rank == 0:
@@ -127,17 +140,17 @@ def on_first_rank[T](mesh: Mesh, work: Callable[[], T]) -> T:
     return outcome  # type: ignore[return-value]
 
 
-def host_sum(mesh: Mesh, *values: float) -> list[float]:
+def host_sum(mesh: World, *values: float) -> list[float]:
     """Sum numbers over all ranks without involving a GPU."""
     return _on_hosts(mesh, values, dist.ReduceOp.SUM)
 
 
-def host_max(mesh: Mesh, *values: float) -> list[float]:
+def host_max(mesh: World, *values: float) -> list[float]:
     """The largest of each number over all ranks, likewise."""
     return _on_hosts(mesh, values, dist.ReduceOp.MAX)
 
 
-def _on_hosts(mesh: Mesh, values: tuple[float, ...], op: dist.ReduceOp.RedOpType) -> list[float]:
+def _on_hosts(mesh: World, values: tuple[float, ...], op: dist.ReduceOp.RedOpType) -> list[float]:
     results = torch.tensor(values, dtype=torch.float64)
     if mesh.control is not None:
         dist.all_reduce(results, op, mesh.control)

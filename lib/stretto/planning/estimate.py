@@ -37,10 +37,6 @@ def memory_by_rank(model: ModelFacts, plan: Plan, seq_len: int) -> Sequence[dict
     return [needs | {"buffers": _deepspeed_buffers(model, plan)} if plan.deepspeed else needs]
 
 
-def fits(model: ModelFacts, plan: Plan, seq_len: int) -> bool:
-    return sum(memory(model, plan, seq_len).values()) <= plan.hardware.usable
-
-
 def fits_whole(model: ModelFacts, plan: Plan) -> bool:
     """Whether a rank has room between steps for all the weights that ZeRO stage 3 divides."""
     trained, frozen = model.parameters.local_trained, model.parameters.local_frozen

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from stretto.comm.mesh import Mesh, gather
+from stretto.comm.mesh import World, gather
 from stretto.config.cluster import usual_node
 from stretto.ops.attention_cuda import flash_can_train
 from stretto.runtime.host_limits import node_memory
@@ -60,21 +60,21 @@ class Hardware:
         )
 
     @classmethod
-    def survey(cls, mesh: Mesh) -> "Hardware":
+    def survey(cls, world: World) -> "Hardware":
         """Of the job's own ranks. Every rank calls it, and all get the same.
 
         Nodes of different sizes count as equal parts of which none spans two.
         """
         own = (
-            cls.of(mesh.device, mesh.world),
+            cls.of(world.device, world.world),
             socket.gethostname(),
             int(os.environ.get("LOCAL_WORLD_SIZE", 0)),
         )
-        devices, hosts, launched = zip(*gather(own, mesh.control), strict=True)
+        devices, hosts, launched = zip(*gather(own, world.control), strict=True)
         neighbours = (len(list(ranks)) for _, ranks in itertools.groupby(hosts))
         # Containers of one node can have different names, so the launcher's word comes first.
         sizes = launched if all(launched) else neighbours
-        return replace(cls.weakest(list(devices)), node_size=math.gcd(mesh.world, *sizes))
+        return replace(cls.weakest(list(devices)), node_size=math.gcd(world.world, *sizes))
 
     @classmethod
     def weakest(cls, ranks: list["Hardware"]) -> "Hardware":

@@ -23,7 +23,7 @@ NEARLY_WHOLE = 0.9  # a window over this share of a row counts as none
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkSpeed:
     rate: float  # bytes a second in each direction, while all ranks send and receive
     latency: float  # seconds for one small message
     busy: float = 0.0  # seconds of its processor that a rank loses for each byte that it sends and receives
@@ -40,8 +40,8 @@ class Rates:
     update: float  # parameters a second through the gradient's norm and AdamW
     host: float  # seconds in which the host issues one step of a block on one slice, forward
     runs_ahead: bool  # whether matmuls go on while the host works
-    bus: Link  # of one rank, within its node
-    network: Link  # of a whole node, whose ranks share it
+    bus: LinkSpeed  # of one rank, within its node
+    network: LinkSpeed  # of a whole node, whose ranks share it
     shards: tuple[int, ...] = (1,)  # rising tensor-parallel sizes
     narrowed: tuple[float, ...] = (1.0,)  # the share of its rate that a matmul keeps at each
     targets: float = 1.0  # the share of the data's tokens that the head works on
@@ -53,10 +53,10 @@ class Rates:
         if device == "cuda":  # a slice needs about a thousand tokens to fill the card
             peak, half, exponents = (tflops or TFLOPS) * 1e12 / 2, 192, range(8, 15)
             stream = 2 * peak / FLOPS_PER_BYTE
-            bus, network = Link(BUS_GBS * 1e9, 1e-5), Link(NETWORK_GBS * 1e9, 3e-5)
+            bus, network = LinkSpeed(BUS_GBS * 1e9, 1e-5), LinkSpeed(NETWORK_GBS * 1e9, 3e-5)
         else:
             peak, half, exponents, stream = (tflops or 0.05) * 1e12 / 2, 16, range(4, 11), 1e10
-            bus = network = Link(1e9, 1e-4)
+            bus = network = LinkSpeed(1e9, 1e-4)
         tokens = tuple(2**exponent for exponent in exponents)
         return cls(
             tokens,
@@ -73,7 +73,7 @@ class Rates:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Rates":
         """The inverse of `asdict`."""
-        values: dict[str, Any] = {key: Link(**stored[key]) for key in ("bus", "network")}
+        values: dict[str, Any] = {key: LinkSpeed(**stored[key]) for key in ("bus", "network")}
         values |= {key: tuple(value) for key, value in stored.items() if isinstance(value, list)}
         return cls(**stored | values)
 

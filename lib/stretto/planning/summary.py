@@ -10,6 +10,7 @@ from stretto.overlap.split import split
 from stretto.planning.advice import Advice, advise
 from stretto.planning.estimate import memory
 from stretto.planning.facts import ModelFacts
+from stretto.planning.formatting import arithmetic, counted, digits, duration, size
 from stretto.planning.hardware import Hardware
 from stretto.planning.host_memory import host_memory
 from stretto.planning.layout import Layout
@@ -19,7 +20,6 @@ from stretto.planning.pipeline import PipelinePlan
 from stretto.planning.plan import Plan
 from stretto.planning.rates import Rates
 from stretto.planning.search import Choice
-from stretto.planning.units import arithmetic, counted, digits, duration, size
 
 INDENT = 11  # columns for the headings
 WIDTH = 100  # columns after which a list goes on in the next line

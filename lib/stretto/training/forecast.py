@@ -3,7 +3,7 @@
 import statistics
 from collections import deque
 
-from stretto.planning.units import duration
+from stretto.planning.formatting import duration
 
 WARM_UP = 3  # steps of a job that compile, capture graphs and allocate
 IN_A_ROW = 5  # steps that must all be far off, on the same side

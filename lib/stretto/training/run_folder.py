@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from stretto.comm.mesh import Mesh, on_first_rank
+from stretto.comm.mesh import World, on_first_rank
 from stretto.config import SETTINGS, TrainConfig
 from stretto.data import Rows, Tokenizer
 from stretto.errors import StrettoError
@@ -51,7 +51,7 @@ class DifferentRun(StrettoError):
 
 
 @contextmanager
-def locked(folder: Path, mesh: Mesh) -> Iterator[None]:
+def locked(folder: Path, world: World) -> Iterator[None]:
     """Be the only live job in `folder`. The system drops the lock when its process dies."""
     lock = FileLock(folder / LOCK, blocking=False)
 
@@ -70,7 +70,7 @@ def locked(folder: Path, mesh: Mesh) -> Iterator[None]:
             ) from None
 
     try:
-        on_first_rank(mesh, acquire)
+        on_first_rank(world, acquire)
         yield
     finally:
         lock.release()

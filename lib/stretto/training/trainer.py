@@ -1,14 +1,15 @@
 """Sets a run up, new or resumed, and sees it through."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from datetime import date
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from stretto.comm.mesh import Mesh, build_mesh, gather, on_first_rank
+from stretto.comm.mesh import Mesh, World, build_mesh, gather, on_first_rank
 from stretto.config import TrainConfig
 from stretto.data import Loader, Rows, Tokenizer
 from stretto.errors import StrettoError
@@ -25,6 +26,7 @@ from stretto.planning.space import Space
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
 from stretto.runtime.heap import with_short_collections
+from stretto.runtime.launch import choose_device
 from stretto.runtime.progress import announce
 from stretto.training import run_folder
 from stretto.training.checkpoint import Checkpoints, Notes, folders, read_newest_manifest, retention
@@ -46,19 +48,13 @@ def train(config: TrainConfig, prove: Proof | None = None) -> bool:
 
     `prove` is called before the model is built.
     """
-    timeout = config.parallel.timeout
-    with build_mesh(config.device, 1, timeout) as world:  # only to plan in
-        # A name with the time in it differs by rank.
-        config.run_dir = gather(config.run_dir, world.control)[0]
-        trainer = Trainer.of(config, world)  # bad input is refused before the folder is touched
-    with build_mesh(config.device, trainer.plan.tp, timeout, trainer.plan.pp) as mesh:
-        trainer = replace(trainer, mesh=mesh)
-        with run_folder.locked(Path(config.run_dir), mesh):
-            course = trainer.open()
-            if prove and course.length.done < course.length.steps:
-                prove(trainer.config, trainer.facts, trainer.plan, mesh)
-            with kernels_of(trainer.plan):
-                return _train(trainer, course)
+    with ExitStack() as held:
+        trainer = Trainer.of(config, held)
+        course = trainer.open()
+        if prove and course.length.done < course.length.steps:
+            prove(trainer.config, trainer.facts, trainer.plan, trainer.mesh)
+        with kernels_of(trainer.plan):
+            return _train(trainer, course)
 
 
 def _train(trainer: "Trainer", course: Course) -> bool:
@@ -92,13 +88,21 @@ def _stored_info(config: TrainConfig) -> dict[str, Any] | None:
     return saved.info if saved else None
 
 
-def _agreed_choice(space: Space, rows: Rows, resumes: bool, mesh: Mesh) -> Choice:
+def _agreed_choice(space: Space, rows: Rows, resumes: bool, world: World) -> Choice:
     """One rank chooses for all: rounding breaks ties, and NumPy rounds differently on different CPUs."""
     config, hardware = space.config, space.hardware
-    kept, rates = on_first_rank(mesh, lambda: stored_plan(config, hardware)) if resumes else StoredPlan()
+    kept, rates = on_first_rank(world, lambda: stored_plan(config, hardware)) if resumes else StoredPlan()
     if rates is None:
-        rates = measure_rates(config, space.blueprint.architecture, hardware, mesh).for_rows(rows)
-    return on_first_rank(mesh, lambda: choose_in(space, rates, kept))
+        rates = measure_rates(config, space.blueprint.architecture, hardware, world).for_rows(rows)
+    return on_first_rank(world, lambda: choose_in(space, rates, kept))
+
+
+def _require_same_data(rows: Rows, valid: Rows | None, world: World) -> None:
+    for key, each in (("train", rows), ("valid", valid)):
+        if len(set(gather(each and each.fingerprint, world.control))) > 1:
+            raise StrettoError(
+                f"data.{key} has different contents on different nodes. Give all the same files."
+            )
 
 
 def _announce_best(root: Path, last: int) -> None:
@@ -120,20 +124,23 @@ class Trainer:
     valid: Rows | None
 
     @classmethod
-    def of(cls, config: TrainConfig, mesh: Mesh) -> "Trainer":
-        """It plans on a `mesh` of replicas. To train, replace that with one in the plan's layout."""
-        stored, today = on_first_rank(mesh, lambda: (_stored_info(config), date.today()))
-        inputs = Inputs(config, stored, today)
-        blueprint, config = inputs.blueprint(), inputs.config
-        # The ranks may have different cards, and must still follow one plan.
-        space = Space(config, blueprint, Hardware.survey(mesh))
-        rows, valid = inputs.rows(), inputs.valid()
-        for key, each in (("train", rows), ("valid", valid)):
-            if len(set(gather(each and each.fingerprint, mesh.control))) > 1:
-                raise StrettoError(
-                    f"data.{key} has different contents on different nodes. Give all the same files."
-                )
-        choice = _agreed_choice(space, rows, stored is not None, mesh)
+    def of(cls, config: TrainConfig, held: ExitStack) -> "Trainer":
+        """Plan the job. The folder's lock and the mesh last as long as `held`."""
+        timeout = config.parallel.timeout
+        with World(choose_device(config.device), timedelta(seconds=timeout)) as world:
+            # A name with the time in it differs by rank.
+            config.run_dir = gather(config.run_dir, world.control)[0]
+            stored, today = on_first_rank(world, lambda: (_stored_info(config), date.today()))
+            inputs = Inputs(config, stored, today)
+            blueprint, config = inputs.blueprint(), inputs.config
+            # The ranks may have different cards, and must still follow one plan.
+            space = Space(config, blueprint, Hardware.survey(world))
+            rows, valid = inputs.rows(), inputs.valid()
+            _require_same_data(rows, valid, world)
+            # Bad input is refused before the folder is touched, and a second job before it loads the devices.
+            held.enter_context(run_folder.locked(Path(config.run_dir), world))
+            choice = _agreed_choice(space, rows, stored is not None, world)
+        mesh = held.enter_context(build_mesh(config.device, choice.plan.tp, timeout, choice.plan.pp))
         return cls(config, mesh, blueprint, choice, inputs.tokenizer, rows, valid)
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stretto.comm.mesh import Mesh, gather
+from stretto.comm.mesh import World, gather
 from stretto.config import TrainConfig
 from stretto.models.config import GPTConfig
 from stretto.planning.hardware import Hardware
@@ -16,11 +16,11 @@ from stretto.planning.rates import Rates
 __all__ = ["measure_device", "measure_rates"]
 
 
-def measure_rates(config: TrainConfig, shape: GPTConfig, hardware: Hardware, mesh: Mesh) -> Rates:
-    """Every rank calls it, and all get the same rates. `mesh` has only replicas."""
+def measure_rates(config: TrainConfig, shape: GPTConfig, hardware: Hardware, world: World) -> Rates:
+    """Every rank calls it, and all get the same rates."""
     # The links come first, so that NCCL's buffers are there before torch's allocator has cached anything.
-    links = measure_links(config, shape, hardware, mesh)
-    rates = _of_all(gather(measure_device(config, shape, hardware, mesh.device), mesh.control), hardware)
+    links = measure_links(config, shape, hardware, world)
+    rates = _of_all(gather(measure_device(config, shape, hardware, world.device), world.control), hardware)
     return replace(rates, bus=links.bus, network=links.network) if links else rates
 
 

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from stretto.comm.buckets import announce_all_gather, announce_reduce_scatter
-from stretto.comm.mesh import Mesh, host_max
+from stretto.comm.mesh import World, host_max
 from stretto.config import TrainConfig
 from stretto.models.config import GPTConfig
 from stretto.planning.hardware import Hardware
-from stretto.planning.rates import Link
+from stretto.planning.rates import LinkSpeed
 
 SMALLEST, LARGEST = 2**15, {"cpu": 2**25, "cuda": 2**28}  # bytes in a collective
 ENOUGH = 0.1  # seconds; a size that takes so long is the last
@@ -22,8 +22,8 @@ SMALL_ROUNDS = 4  # of the smallest collective, within one timing
 
 
 class Links(NamedTuple):
-    bus: Link
-    network: Link
+    bus: LinkSpeed
+    network: LinkSpeed
 
 
 class _Timing(NamedTuple):
@@ -32,13 +32,13 @@ class _Timing(NamedTuple):
     busy: float  # seconds of a rank's processor
 
 
-def measure_links(config: TrainConfig, shape: GPTConfig, hardware: Hardware, mesh: Mesh) -> Links | None:
+def measure_links(config: TrainConfig, shape: GPTConfig, hardware: Hardware, world: World) -> Links | None:
     """None for one rank. Every rank calls it, and all get the same links.
 
     NCCL takes seconds to set a communicator up, and longer with more ranks. So each rank uses at most two,
-    and neither grows with the world. `mesh` destroys them.
+    and neither grows with the world. `world` destroys them.
     """
-    if mesh.world == 1:
+    if hardware.ranks == 1:
         return None
     assert shape.ffn_size
     # No step sends more at once than the weights. The buffer must also leave room on a small device.
@@ -46,16 +46,16 @@ def measure_links(config: TrainConfig, shape: GPTConfig, hardware: Hardware, mes
     most = min(LARGEST[hardware.device], weights, hardware.memory / 16)
     timeout = timedelta(seconds=config.parallel.timeout)
 
-    def among(groups: list[list[int]]) -> Link:
-        return _Timer(mesh, mesh.new_group(groups, timeout), min(map(len, groups))).link(most)
+    def among(groups: list[list[int]]) -> LinkSpeed:
+        return _Timer(world, world.new_group(groups, timeout), min(map(len, groups))).link(most)
 
-    nodes = torch.arange(mesh.world, device="cpu").view(hardware.nodes, -1).tolist()
+    nodes = torch.arange(hardware.ranks, device="cpu").view(hardware.nodes, -1).tolist()
     bus = among(nodes) if hardware.per_node > 1 else None
     if len(nodes) == 1:
         assert bus
         return Links(bus, bus)
     each = among(across(nodes))
-    network = Link(each.rate * hardware.per_node, each.latency, each.busy)
+    network = LinkSpeed(each.rate * hardware.per_node, each.latency, each.busy)
     return Links(bus or network, network)
 
 
@@ -70,11 +70,11 @@ def across(nodes: list[list[int]]) -> list[list[int]]:
 
 
 class _Timer:
-    def __init__(self, mesh: Mesh, group: ProcessGroup, size: int) -> None:
+    def __init__(self, world: World, group: ProcessGroup, size: int) -> None:
         """`size` is that of the smallest among the groups that are timed together."""
-        self.mesh, self.group, self.size = mesh, group, size
+        self.world, self.group, self.size = world, group, size
 
-    def link(self, most: float) -> Link:
+    def link(self, most: float) -> LinkSpeed:
         """Sizes grow until one takes long enough. All ranks see the same times, and so stop together."""
         self._time(0)  # NCCL connects the ranks
         small = min(self._time(0, SMALL_ROUNDS).seconds for _ in range(2))
@@ -89,15 +89,17 @@ class _Timer:
         # Latency is modelled apart. Noise must not let it explain more than half of the time.
         seconds = max(last.seconds - small, last.seconds / 2)
         # Each of the two collectives is a message from every other rank.
-        return Link(last.sent / seconds, small / (2 * (self.size - 1)), min(last.busy, seconds) / last.sent)
+        return LinkSpeed(
+            last.sent / seconds, small / (2 * (self.size - 1)), min(last.busy, seconds) / last.sent
+        )
 
     def _time(self, size: int, repeats: int = 1) -> _Timing:
         """A reduce-scatter and an all-gather of about `size` bytes, on the slowest rank."""
-        mesh, group, ranks = self.mesh, self.group, self.group.size()
-        synchronize = torch.get_device_module(mesh.device).synchronize
-        flat = torch.zeros(ranks * max(size // 4 // ranks, 1), dtype=torch.float32, device=mesh.device)
+        world, group, ranks = self.world, self.group, self.group.size()
+        synchronize = torch.get_device_module(world.device).synchronize
+        flat = torch.zeros(ranks * max(size // 4 // ranks, 1), dtype=torch.float32, device=world.device)
         synchronize()
-        dist.barrier(mesh.control)
+        dist.barrier(world.control)
         start, processor = time.perf_counter(), time.process_time()
         for _ in range(repeats):
             for announce in (announce_reduce_scatter, announce_all_gather):
@@ -107,4 +109,4 @@ class _Timer:
         busy = time.process_time() - processor if flat.is_cpu else 0.0  # a GPU's host only spins
         # A larger group sends more of its buffer. Its time is scaled to the smallest group's bytes.
         scale = (1 - 1 / self.size) / (1 - 1 / ranks) / repeats
-        return _Timing(2 * size * (1 - 1 / self.size), *host_max(mesh, seconds * scale, busy * scale))
+        return _Timing(2 * size * (1 - 1 / self.size), *host_max(world, seconds * scale, busy * scale))
