@@ -86,6 +86,27 @@ def blueprint_of(*keys, stored=None):
     return Blueprint.of(config, tokenizer_of(config, stored), stored)
 
 
+def test_an_extended_context_is_kept_by_the_run_and_exported(tune, template, tmp_path):
+    base = make_base(tmp_path / "base", 259, template=template)
+    keys = [f"model.pretrained={base}", "model.max_positions=8192"]
+    yarn = "model.rope_scaling={kind:yarn,factor:4,original_positions:2048}"
+    tune("run", *keys, yarn)
+    assert "model.rope_scaling was" in tune("run", *keys, "train.steps=2", refused=True)
+    config = transformers.AutoConfig.from_pretrained(exported(tmp_path / "run"))
+    assert (config.max_position_embeddings, config.rope_parameters["rope_type"]) == (8192, "yarn")
+
+
+def test_listed_layers_train_and_resume(tune, template):
+    delta_net = "{kind:delta_net,key_heads:1,value_heads:2,key_size:4,value_size:4}"
+    attention = "{heads:2,kv_heads:1,head_size:8,gated:true,rope:{size:4}}"
+    layers = ",".join(f"{{mixer:{mixer},feed_forward:{{size:9}}}}" for mixer in (delta_net, attention))
+    sizes = ["model.hidden_size=8", "model.layers=2", "model.heads=2", f"data.chat_template={template}"]
+    keys = ["model=pretrained", *sizes, f"model.layer_specs=[{layers}]"]
+    tune("run", *keys)
+    assert "esum" in tune("run", *keys, "train.steps=2")
+    assert "window=3 would have no effect" in tune("other", *keys, "model.window=3", refused=True)
+
+
 @pytest.mark.parametrize("case", ["grown and tied", "spare rows", "markers that it never saw"])
 def test_lora_on_a_base_model_learns_to_answer_and_stop(tune, template, tmp_path, case):
     keys = [f"data.chat_template={template}", "data.new_tokens=zork"]

@@ -106,7 +106,8 @@ CONFIGS = {
     },
     "gemma4-keys-as-values": {
         **GEMMA,
-        "model_type": "gemma4_unified_text",
+        "model_type": "gemma4_text",
+        "hidden_size_per_layer_input": 0,
         "global_head_dim": 12,
         "attention_k_eq_v": True,
         "num_global_key_value_heads": 1,

@@ -75,6 +75,7 @@ def test_absent_keys_have_the_defaults_of_transformers(model_type):
         ("llama", {"rope_theta": 9, "rope_scaling": {"type": "proportional", "partial_rotary_factor": 0.5}}),
         ("phi3", {"rope_scaling": LONGROPE | {"type": "su"}, "original_max_position_embeddings": 13}),
         ("gemma3", {"sliding_window_pattern": 1}),
+        ("gemma4-keys-as-values", {"model_type": "gemma4_unified_text"}),
         ("olmo3", {"rope_theta": 9}),
     ],
     ids=str,

@@ -12,6 +12,7 @@ from stretto.checking.report import report
 from stretto.comm.mesh import Mesh, gather, on_first_rank
 from stretto.config import TrainConfig
 from stretto.hf import Pretrained
+from stretto.hf import config as hf_config
 from stretto.planning.adaptation import choose_modules
 from stretto.planning.blueprint import Blueprint, position_limit, tokenizer_of
 from stretto.planning.hardware import Hardware
@@ -57,5 +58,5 @@ def _blueprint(config: TrainConfig) -> Blueprint:
         return Blueprint.of(config, tokenizer_of(config))
     # Training would also read the tokenizer, and some weights to choose rows for LoRA.
     base = Pretrained(config.model.pretrained)
-    shape = replace(base.config, **config.model.given())
+    shape = hf_config.overridden(base.family, base.config, config.model.given(), "model.")
     return Blueprint(shape, lora=choose_modules(config, shape, base) if config.lora.rank else None)

@@ -9,8 +9,9 @@ from stretto.config import TrainConfig
 from stretto.config.cluster import TFLOPS, ClusterConfig, usual_node
 from stretto.errors import StrettoError
 from stretto.hf import Pretrained, files
+from stretto.hf.config import overridden
 from stretto.models.config import GPTConfig
-from stretto.planning.blueprint import FREE_OF_WEIGHTS, position_limit
+from stretto.planning.blueprint import position_limit
 from stretto.planning.hardware import Hardware
 from stretto.planning.length import Length, asked_length, with_length
 from stretto.planning.measuring import measure_device
@@ -86,17 +87,13 @@ def _summary(
 def _of_shape_alone(config: TrainConfig) -> TrainConfig | None:
     """The same job on a new model, if all that there is of the pretrained one is its config.json."""
     model = config.model
-    if (
-        not model.pretrained
-        or config.data.tokenizer
-        or model._target_
-        or model.given().keys() - FREE_OF_WEIGHTS
-    ):
+    if not model.pretrained or config.data.tokenizer or model._target_:
         return None
     base = Pretrained(model.pretrained)
     if base.adapter or files.has_tokenizer(base.folder):
         return None
-    keys = replace(model, pretrained=None, **asdict(base.config) | model.given())
+    shape = overridden(base.family, base.config, model.given(), "model.")
+    keys = replace(model, pretrained=None, **asdict(shape))
     return replace(config, model=keys, lora=replace(config.lora, tokens=None))
 
 
