@@ -13,7 +13,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from stretto.ops import adamw, int8, softmax
+from stretto.ops import adamw, convolution, int8, softmax
+from tests.ops.test_delta_rule import convolution_arguments
 from tests.ranks import DEVICE, assert_near
 
 KERNELS = [
@@ -23,6 +24,8 @@ KERNELS = [
     "int8.decode",
     "int8.decode_sum",
     "adamw.step_",
+    "convolution.forward",
+    "convolution.backward",
 ]
 TOLERANCE = {torch.float32: 1e-6, torch.bfloat16: 2e-3, torch.float16: 3e-4, torch.float64: 1e-13}
 
@@ -149,7 +152,22 @@ def test_adamw(run, dtype, stride, scale):
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "lengths", "size", "channels"),
+    [(torch.float64, [1], 4, 5), (torch.float32, [2], 1, 3), (torch.bfloat16, [1, 1, 30, 2, 6], 4, 70)],
+    ids=str,
+)
+def test_convolution(run, dtype, lengths, size, channels):
+    arguments = convolution_arguments(lengths, dtype, size, channels)
+    results = convolution.convolution_op(*arguments)
+    found = *run("convolution.forward", *arguments)[0], *run("convolution.backward", *results, *arguments)[0]
+    for ours, theirs in zip(found, (*results, *convolution.backward_op(*results, *arguments)), strict=True):
+        assert_near(ours, theirs, 2 * TOLERANCE[dtype])
+
+
 def launches(dtype, n):
+    tail, positions, inputs, weight = convolution_arguments([2], dtype, channels=n)
+    inputs = torch.cat([inputs, inputs[..., :8]], -1)[..., :n]
     x, columns = values(2, n, dtype=dtype), torch.zeros(2, dtype=torch.int64)
     cap = 30.0 if n > 1 else None
     return {
@@ -159,6 +177,8 @@ def launches(dtype, n):
         "int8.decode": (int8.encode(x), n, dtype),
         "int8.decode_sum": (int8.encode(x), n),
         "adamw.step_": adamw_arguments(dtype, n=n),
+        "convolution.forward": (tail, positions, inputs, weight),
+        "convolution.backward": (inputs, tail, tail, positions, inputs, weight),
     }
 
 
@@ -180,7 +200,6 @@ def test_kernels_compile_for_an_h100(monkeypatch, name, dtype, n):
     monkeypatch.setattr(jit, "driver", card)
     monkeypatch.setattr(jit.JITFunction, "__getitem__", compile_only)
     kernel(name)(*launches(dtype, n)[name])
-    (binary,) = compiled
-    assert binary.asm["cubin"]
+    assert compiled and all(binary.asm["cubin"] for binary in compiled)
     if n > 1:  # a kernel that moves less than 16 bytes at a time cannot reach the memory's speed
-        assert ".global.v4" in binary.asm["ptx"]
+        assert all(".global.v4" in binary.asm["ptx"] for binary in compiled)
