@@ -1,4 +1,5 @@
 import collections
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from stretto.nn import GPTConfig
 from tests.models.test_language_model import DROPPING
 from tests.nn import dense
 from tests.nn.cases import CONFIGS, batch, build
+from tests.ranks import assert_near
 
 
 def greedy(weights, config, prompt, count):
@@ -58,6 +60,29 @@ def check_compiled_prompts(group, name):
 def test_a_compiled_model_reads_long_prompts_of_any_length_with_the_same_code(ranks):
     assert ranks.run(1, check_compiled_prompts, "llama") == [2]  # attention and feed-forward
     assert ranks.run(2, check_compiled_prompts, "gptj") == [2, 2]  # a first slice and a later one
+
+
+def unlike_layers():
+    """Windows, head sizes, scales and caps differ, and the last two layers read the first two's keys."""
+    first = replace(CONFIGS["llama"], qk_norm=False).layer(0).with_attention(window=3, soft_cap=0.7)
+    second = first.with_attention(window=None, soft_cap=None, scale=1.0, head_size=6)
+    layers = [first, second, first.with_attention(kv_from=0), second.with_attention(kv_from=1, soft_cap=2.0)]
+    return build(None, CONFIGS["llama"].with_layers(layers), slices=2)[0]
+
+
+@pytest.mark.parametrize("lengths", [(9,), (5, 5), (1, 12, 4)], ids=str)
+def test_unlike_layers_cache_shared_keys_once_and_read_only_their_window(lengths):
+    model = unlike_layers()
+    rows = [batch(model.config, 1, length + 3, seed=i)[0] for i, length in enumerate(lengths)]
+    expected = [model(row)[0, -4:].detach() for row in rows]
+    decoder, found = decoding.Decoder(model, list(lengths), max(lengths) + 3), []
+    found.append(decoder.feed(torch.cat([row[0, :-3] for row in rows]), lambda logits: logits))
+    windowed, _ = decoder.cache.layers.values()
+    for step in range(3):
+        for row, length in enumerate(lengths):
+            windowed[:, row, :, : max(length + step - 2, 0)] = torch.nan  # a mask would not hide these
+        found.append(decoder.feed(torch.cat([row[:, step - 3] for row in rows]), lambda logits: logits))
+    assert_near(torch.stack(found, 1), torch.stack(expected), 1e-10)
 
 
 def test_the_cache_grows():

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from stretto import StrettoError, nn
-from stretto.nn.delta_net import GatedDeltaNet
+from stretto.models import decoding
 from stretto.overlap.history import StoredHistory
 from stretto.overlap.slices import State
 from tests.models.test_decoding import greedy
@@ -82,7 +82,7 @@ def recurrent_oracle():
 
 
 def delta_net(group, heads=(2, 4), **factory):
-    return GatedDeltaNet(10, *heads, KEY_SIZE, VALUE_SIZE, 4, eps=EPS, group=group, **FACTORY | factory)
+    return nn.GatedDeltaNet(10, *heads, KEY_SIZE, VALUE_SIZE, 4, eps=EPS, group=group, **FACTORY | factory)
 
 
 def hybrid(group, heads, targets=False, **options):
@@ -201,6 +201,34 @@ def test_compiled_steps_serve_other_documents():
             )
         torch.testing.assert_close(found, expected)
     assert not torch._dynamo.utils.counters["graph_break"]
+
+
+def test_compiled_steps_read_prompts_of_any_lengths_with_the_same_code():
+    torch._dynamo.reset()
+    model, _ = hybrid(None, (2, 4), compiled="aot_eager")
+    model.decoder.blocks[1].attention = model.decoder.blocks[0].attention  # one kind of step less to compile
+    with mock.patch.object(decoding, "LONG", 5):
+        for lengths in ((13,), (17,), (3, 3, 9, 1)):
+            prompts = [batch(CONFIG, 1, length, seed=length)[0][0].tolist() for length in lengths]
+            with torch.compiler.set_stance("default" if lengths == (13,) else "fail_on_recompile"):
+                made = list(model.generate(prompts, max_new_tokens=3))
+            with torch.compiler.set_stance("force_eager"):
+                assert made == list(model.generate(prompts, max_new_tokens=3))
+
+
+@pytest.mark.parametrize("mode", ["autocast", "fp8"])
+def test_narrow_matmuls_stay_near_the_exact_result(mode):
+    layer, _ = loaded(nn.GatedDeltaNet(32, 1, 2, 16, 16, device=DEVICE))
+    block = nn.DecoderBlockJ(layer, nn.FeedForward(32, 16, out_std=0), nn.RMSNorm(32), None).to(DEVICE)
+    decoder, x = nn.ParallelContextDecoder([block], slices=2), randn(1, 40, 32).to(DEVICE, torch.float32)
+    exact = decoder(x, [0, 9, 40])
+    layer.inputs.fp8 = layer.out.fp8 = mode == "fp8"
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=mode == "autocast"):
+        found = decoder(x, [0, 9, 40])
+    found.square().sum().backward()
+    assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in layer.parameters())
+    assert not torch.equal(found, exact)
+    assert_near(found, exact, 0.25 if mode == "fp8" else 0.03)
 
 
 def starting_values(group):

@@ -73,12 +73,19 @@ class Cache:
         self, held: Tensor, rows: Tensor | None, positions: Tensor, count: int
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """`count` keys and values `[rows, kv heads, count, size]`, and which of them each token sees."""
-        places = torch.arange(count, device=held.device)
         if self.ragged and count < self.longest:  # each prompt's window lies elsewhere
-            places = places + (positions[:, None] + 1 - count).clamp(min=0)
+            firsts = (positions[:, None] + 1 - count).clamp(min=0)
+            places = firsts + torch.arange(count, device=held.device)
             rows = torch.arange(self.prompts, device=held.device) if rows is None else rows
-            k, v = (x[rows[:, None], :, places].transpose(1, 2) for x in held)
+            seen = held[:, rows[:, None], :, places].permute(2, 0, 3, 1, 4)
         else:
-            recent = held[:, :, :, self.longest - count : self.longest]
-            k, v = recent if rows is None else recent[:, rows]
-        return k, v, (places <= positions[:, None])[:, None, None] if self.ragged else None
+            seen = held[:, :, :, self.longest - count : self.longest]
+            seen = seen if rows is None else seen[:, rows]
+        if not self.ragged:
+            return seen[0], seen[1], None
+        # A prompt that is shorter than `count` has its tokens at the front.
+        return (
+            seen[0],
+            seen[1],
+            (torch.arange(count, device=held.device) <= positions[:, None])[:, None, None],
+        )

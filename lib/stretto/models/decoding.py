@@ -15,12 +15,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from stretto.errors import StrettoError
 from stretto.models.cache import Cache
 from stretto.nn.builtin import is_builtin
+from stretto.nn.delta_net import GatedDeltaNet
 from stretto.nn.vocabulary import check_ids
 from stretto.overlap import Context, Packing, Slice
 from stretto.overlap.slices import Past, Recurrence, State, by_token, run_recurrence, states_in
 from stretto.overlap.steps import Given, Runner, Step, StepResult
 from stretto.runtime.options import Bounds
-from stretto.runtime.private import never_compiled
 
 LONG = 512  # tokens in each slice from which a compiled model reads prompts with compiled steps
 # Not cuDNN, which builds a plan for each new length, and every token makes the keys longer.
@@ -96,9 +96,16 @@ def _run(
     else:
         # The cache is read before and filled afterwards, so that all layers share one compiled step.
         past = *slice.cache.earlier_tokens(slice.keys, slice.first_row, slice.earlier), *slice.states()
-        result = slice.prompt.run(step, x, h, slice.prompt, past, (), given)
+        # A scan over prompts of unequal lengths would be compiled anew for each set of them.
+        run = Runner() if slice.prompt.ragged and _may_scan(step) else slice.prompt.run
+        result = run(step, x, h, slice.prompt, past, (), given)
     slice.keep(result.present)
     return result._replace(present=())  # or a pipeline would hold them twice
+
+
+def _may_scan(step: Step) -> bool:
+    parts = (part for module in step.modules for part in module.modules())
+    return not all(map(is_builtin, step.modules)) or any(isinstance(part, GatedDeltaNet) for part in parts)
 
 
 class _Cacheable(Context):
@@ -114,7 +121,6 @@ class _Cacheable(Context):
             raise StrettoError(_NOT_CACHED)
         self.attended = True
 
-    @never_compiled  # or each set of lengths would be compiled anew
     def _scan_prompts(
         self, prompt: _PromptSlice, recurrence: Recurrence, initial: Tensor, inputs: Sequence[Tensor]
     ) -> Tensor:

@@ -156,6 +156,6 @@ class _Write(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, handle: Tensor) -> tuple[None, None, Tensor]:
         grad = ctx.store.summed_gradients()[ctx.tokens].to(handle.dtype, copy=True)
-        if ctx.tokens.start == 0:  # no earlier slice is left to take any
+        if len(grad) == len(ctx.store.values):  # as for a state: no other slice has a part in them
             ctx.store.gradients = None
         return None, None, grad
