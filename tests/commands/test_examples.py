@@ -39,7 +39,7 @@ def test_your_own_sublayer():
     names = {}
     for program in examples("docs/own-model.md", "python"):
         exec(program, names)
-    assert all(parameter.grad.any() for parameter in names["decoder"].parameters())
+    assert all(p.grad.any() for name in ("decoder", "recurrent") for p in names[name].parameters())
 
 
 def test_data_from_python(capsys):
