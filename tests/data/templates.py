@@ -73,6 +73,14 @@ MOVING_TOOLS = (
     "{% if m.role == 'user' %}{{ tools | tojson if tools and m == last }}<|head|>{{ m.content }}<|body|>"
     "{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}"
 )
+# Gemma 4: reasoning has tags of its own, which it writes only before a call. An empty pair turns it off.
+OWN_TAGS = (
+    "{{ bos_token }}{{ 'Think.' if enable_thinking }}{% for m in messages %}<|im|>{{ m.role }}\n"
+    "{% if m.tool_calls and m.reasoning %}<|head|>{{ m.reasoning }}<|body|>{% endif %}"
+    "{% for call in m.tool_calls %}<|call|>{{ call.function | tojson }}{% endfor %}{{ m.content }}<|eot|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im|>assistant\n"
+    "{{ '<|head|><|body|>' if not enable_thinking }}{% endif %}"
+)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+from stretto.data import load_tokenizer
 from stretto.data.chat.escapes import BREAK
 from stretto.data.chat.template import Renderer
 from stretto.data.chat.turns import ChatTemplate
@@ -44,6 +45,31 @@ ONLY_TURNS = t.TOOLS.replace("'system', 'user', 'assistant', 'tool'", "'user', '
 def test_what_a_template_drops_stops_the_job(tmp_path, template, record, message):
     with pytest.raises(StrettoError, match=f"a.jsonl, line 2: The chat template drops the {message}"):
         trained(tmp_path, template, [Q, assistant("a")], record)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (assistant("a"), "<|head|><|body|>⟦a<|eot|>⟧"),
+        (
+            assistant("", tool_calls=[call("f", {})]),
+            '<|head|><|body|>⟦<|call|>{"name": "f", "arguments": {}}<|eot|>⟧',
+        ),
+        (assistant("a", reasoning_content="r"), "⟦<|head|>r<|body|>a<|eot|>⟧"),
+        (assistant("<think>r</think>a"), "⟦<|head|>r<|body|>a<|eot|>⟧"),
+    ],
+)
+def test_a_templates_own_tags_for_reasoning_are_as_at_inference(tmp_path, answer, expected):
+    switch = "Think." if expected.startswith("⟦") else ""
+    assert trained(tmp_path, t.OWN_TAGS, [Q, answer]) == [
+        f"<s>{switch}<|im|>user\nq<|eot|><|im|>assistant\n{expected}"
+    ]
+
+
+def test_a_template_that_only_the_processor_has_is_used(tmp_path):
+    small_tokenizer(None, t.SPECIALS).save(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": t.CHATML}))
+    assert load_tokenizer(tmp_path).template.turn_end == "<|eot|>"
 
 
 def test_the_remedies_work(tmp_path):

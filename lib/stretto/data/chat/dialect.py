@@ -60,7 +60,9 @@ class Dialect:
             if found := LEADING_THOUGHT.match(content):
                 reasoning, content = found[1].strip("\n"), found[2].lstrip("\n")
                 message = message | {"content": content}
-        elif reasoning is not None and not self._reads_reasoning["tool_calls" in message]:
+        elif reasoning is not None and not (
+            self._reads_reasoning["tool_calls" in message] or self.thought_tags
+        ):
             message = {key: value for key, value in message.items() if key != REASONING}
             message["content"], reasoning = _inline(reasoning, content), None
         if reasoning:
@@ -83,7 +85,32 @@ class Dialect:
     @cached_property
     def knows_reasoning(self) -> bool:
         """Whether reasoning is more to the template than any other text."""
-        return self.strips_reasoning or self._reads_reasoning[False]
+        return self.strips_reasoning or self._reads_reasoning[False] or bool(self.thought_tags)
+
+    @cached_property
+    def thought_tags(self) -> tuple[str, str] | None:
+        """What stands around reasoning, if the template has its own tags and writes them only before a call."""
+        if self._reads_reasoning != (False, True):
+            return None
+        call, prompt = _in_form({"content": "", "tool_calls": [CALL]}, self._call_form), self._try()
+        plain, reasoned = self._try(**call), self._try(**call, **THOUGHTS)
+        after = plain.removeprefix(prompt)
+        if not (reasoned.startswith(prompt) and reasoned.endswith(after)) or CLOSE in reasoned:
+            return None
+        opening, _, closing = reasoned.removeprefix(prompt).removesuffix(after).partition(THOUGHT)
+        return opening, closing
+
+    @cached_property
+    def empty_thought(self) -> str:
+        """What ends a prompt to turn reasoning off, if it is in the template's own tags and in no transcript."""
+        try:
+            prompt = self.renderer.render([QUESTION], None, prompt=True)
+            transcript = self.renderer.render([QUESTION, {"role": "assistant", "content": ANSWER}], None)
+        except StrettoError:
+            return ""
+        before = transcript.partition(ANSWER)[0]
+        ending = prompt.removeprefix(before) if prompt.startswith(before) else ""
+        return "" if OPEN in ending or CLOSE in ending or self._try().endswith(ending) else ending
 
     @cached_property
     def _unknown_roles(self) -> set[str]:
@@ -108,6 +135,8 @@ class Dialect:
     @cached_property
     def _wants_reasoning_apart(self) -> bool:
         """Whether think tags in the content would come out otherwise than the field, white space aside."""
+        if self.thought_tags:
+            return True
         inline = self._try(content=_inline(THOUGHT, ANSWER))
         return self._reads_reasoning[False] and "".join(inline.split()) != "".join(
             self._with_reasoning.split()

@@ -199,7 +199,9 @@ class ChatTemplate:
         prompt, shared, answer = self._split(history, message, tools, switch, variables)
         if not thinking and not hide:
             return shared, self._close(answer)
-        if prompt.rstrip().endswith(OPEN):
+        if (tags := self.dialect.thought_tags) and REASONING in message and "tool_calls" not in message:
+            answer = tags[0] + message[REASONING] + tags[1] + answer
+        elif prompt.rstrip().endswith(OPEN):
             shared, answer = prompt, _after_opening(prompt, shared, answer, hide)
         elif prompt.rstrip().endswith(CLOSE) and (OPEN in content or CLOSE not in content):
             raise StrettoError(
@@ -222,6 +224,8 @@ class ChatTemplate:
         transcript = render([*history, message], tools, False, thinking)
         if transcript.startswith(prompt):
             return prompt, prompt, transcript[len(prompt) :]
+        if transcript.startswith(bare_prompt := prompt.removesuffix(self.dialect.empty_thought)):
+            return prompt, prompt, transcript[len(bare_prompt) :]
         # Either the answer changed how the history is written (Mistral then drops the system message), or
         # the prompt has a lead-in that transcripts lack (an opened <think>). A bare exchange shows which.
         bare_prompt = render([QUESTION], tools, True, thinking)

@@ -9,6 +9,8 @@ from stretto.data.tokens import markers, sentencepiece_models
 from stretto.data.tokens.tokenizer import ByteTokenizer, HubTokenizer, Tokenizer
 from stretto.errors import StrettoError
 
+PROCESSOR_TEMPLATE = "chat_template.json"
+
 
 def load_tokenizer(
     name_or_folder: str | Path | None,
@@ -77,7 +79,19 @@ def _open(name_or_folder: str | Path) -> Any:
     # Given only a config.json, transformers makes up a tokenizer that has no vocabulary.
     if not hasattr(wrapped, "backend_tokenizer") or not wrapped.encode("a", add_special_tokens=False):
         raise ValueError("it has no tokenizer.json or tokenizer.model")
+    if not wrapped.chat_template and (file := _processor_template(source)):
+        wrapped.chat_template = markers.template_in(Path(file))
     return sentencepiece_models.faithful(wrapped, source)
+
+
+def _processor_template(source: str) -> str | None:
+    """Some multimodal models give their chat template only to their processor."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(source).is_dir():
+        return str(file) if (file := Path(source, PROCESSOR_TEMPLATE)).exists() else None
+    cached = try_to_load_from_cache(source, PROCESSOR_TEMPLATE)  # it comes with model.pretrained's configs
+    return cached if isinstance(cached, str) else None
 
 
 def _is_bytes(name_or_folder: str | Path | None) -> bool:
