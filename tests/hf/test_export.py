@@ -94,7 +94,7 @@ def test_generation_also_stops_where_a_turn_ends(chat_model, tmp_path):
 
 
 def test_files_are_written_while_tensors_are_still_being_read(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr("stretto.hf.writer.FILE_BYTES", 9000)
+    monkeypatch.setattr("stretto.hf.tensor_files.FILE_BYTES", 9000)
     model = GPT.from_pretrained(saved("llama"))
     state, held = full_state_dict(model), []
 
@@ -114,7 +114,7 @@ def test_files_are_written_while_tensors_are_still_being_read(saved, tmp_path, m
 
 def test_an_earlier_export_is_replaced_whole_even_by_a_model_loaded_from_it(saved, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("stretto.hf.writer.FILE_BYTES", 9000)
+        patch.setattr("stretto.hf.tensor_files.FILE_BYTES", 9000)
         GPT.from_pretrained(saved("llama")).save_pretrained(tmp_path / "out", tokenizer=load_tokenizer(None))
     model = GPT.from_pretrained(tmp_path / "out")
     model.embedding.weight.data.fill_(3)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stretto.errors import StrettoError
 from stretto.hf import files
-from stretto.hf.families import Family
+from stretto.hf.wrappers import ModelClass
 
 PREFIX = "base_model.model."
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # whole rows, despite the name
@@ -73,16 +73,24 @@ class Adapter:
         self.updates: dict[str, Update] = {}
         self.rows: dict[str, tuple[list[int], Tensor]] = {}
         self.replaced: dict[str, Tensor] = {}
+        self._whole: list[str] = []
 
-    def load(self, family: Family) -> None:
+    def load(self, base: ModelClass) -> None:
         """Read the tensors, once the base has told what their names mean."""
         factors: dict[str, dict[str, Tensor]] = {}
+        whole = self.settings.get("modules_to_save") or ()
+        self._whole = [*whole, *map(base.usual_name, whole)]
         for key, tensor in self._tensors().items():
+            if base.is_carried(key.removeprefix(PREFIX)):
+                # A target such as q_proj also matches in a vision tower, where text leaves B at zero.
+                if not (".lora_A." in key or (".lora_B." in key and not tensor.any())):
+                    raise self.unsupported(f"trained weights outside the text model ({key})")
+                continue
             if not (match := _KEY.fullmatch(key.removeprefix(PREFIX))):
                 raise self.unsupported(f"the tensor {key}")
-            module, wrapper, kind = family.usual_name(match[1]), match[2], match[3]
+            module, wrapper, kind = base.usual_name(match[1]), match[2], match[3]
             if kind.startswith("lora_"):
-                factors.setdefault(module, {})[kind] = tensor
+                factors.setdefault(match[1], {})[kind] = tensor
             elif kind == TOKEN_ROWS:
                 self.rows[module] = self._token_ids(match[1], len(tensor)), tensor
             elif wrapper != "original_module":
@@ -91,13 +99,13 @@ class Adapter:
             if len(pair) < 2:
                 raise self.misfit(f"{module} has only one of its two factors")
             a, b = pair["lora_A.weight"], pair["lora_B.weight"]
-            self.updates[module] = Update(a, b, self._alpha(module, len(a)))
+            self.updates[base.usual_name(module)] = Update(a, b, self._alpha(module, len(a)))
         if not self.updates:
             raise self.misfit("it has no LoRA factors")
 
     def trains_whole(self, module: str) -> bool:
         """Whether `module` is within one of `modules_to_save`."""
-        return any(f".{name}." in f".{module}." for name in self.settings.get("modules_to_save") or ())
+        return any(f".{name}." in f".{module}." for name in self._whole)
 
     def unties(self, embedding: str, head: str) -> bool:
         """Whether a tied base's head and embedding differ under this adapter: peft trains a copy of each."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 
+from stretto.data.tokens.loading import PROCESSOR_TEMPLATE
 from stretto.errors import StrettoError
 from stretto.hf.settings import Json
 
@@ -15,6 +16,7 @@ WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+CHAT_TEMPLATE = "chat_template.jinja"
 TOKENIZER = (
     "tokenizer.json",
     "tokenizer.model",
@@ -23,9 +25,10 @@ TOKENIZER = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
     "additional_chat_templates/*.jinja",
 )
+PROCESSOR = ("*processor_config.json", PROCESSOR_TEMPLATE)
 
 
 def fetch(path: str, patterns: Iterable[str], revision: str | None = None, progress: bool = True) -> Path:

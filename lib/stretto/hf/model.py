@@ -19,6 +19,7 @@ from stretto.comm import GroupLike
 from stretto.data import Tokenizer
 from stretto.errors import StrettoError
 from stretto.hf.batches import labels_and_offsets
+from stretto.hf.carried import Carried
 from stretto.hf.gather import gather_on_first_rank
 from stretto.hf.pretrained import Pretrained
 from stretto.hf.tensors import Read
@@ -38,6 +39,7 @@ class GPT(LanguageModel):
     # What `from_pretrained` found: the name of the base, and the folders with its configs and tokenizer.
     _base: str | None = None
     _metadata: Sequence[Path] = ()
+    _carried: str | None = None  # on the first rank, the digest of the weights that it left in those files
     _adapter: Lora | None = None  # one that it loaded to train on
     _merged = False  # whether it merged one, so that the weights are no longer the base's
 
@@ -154,6 +156,7 @@ class GPT(LanguageModel):
             fill = partial(source.fill_unmerged, adapted=adapted_layers(model))
         materialize(model, fill, torch.device(device or torch.get_default_device()))
         model._base, model._metadata = source.base, source.metadata
+        model._carried = source.weights.carried().digest() if model.group.rank == 0 else None
         model._merged = bool(source.adapter and merge_adapter)
         return model.eval()
 
@@ -190,6 +193,7 @@ class GPT(LanguageModel):
                     read,
                     folder,
                     metadata=self._metadata,
+                    carried=self._carried_weights(),
                     tokenizer=tokenizer,
                     lora=lora,
                     adapter=adapter,
@@ -198,6 +202,17 @@ class GPT(LanguageModel):
                 )
 
         gather_on_first_rank(self, write)
+
+    def _carried_weights(self) -> Carried | None:
+        if self._carried is None:
+            return None
+        if carried := Carried.found_in(self._metadata[0], self._carried):
+            return carried
+        raise StrettoError(
+            f"{self._metadata[0]} is gone or has changed, and the export needs its config and its weights "
+            "outside the text model, such as a vision tower's. Put it back, and save again. Until then, "
+            "stretto.nn.full_state_dict gives the trained weights."
+        )
 
     def _turn_at(self, folder: Path) -> AbstractContextManager[object]:
         """Replicas cannot see each other from here, so those that name the same folder take turns."""

@@ -12,18 +12,19 @@ from torch import Tensor
 from stretto.data import DataConfig
 from stretto.data.store import cache
 from stretto.errors import StrettoError
-from stretto.hf import files
+from stretto.hf import files, tensor_files
 from stretto.hf.adapter import Adapter
-from stretto.hf.config import read_config
 from stretto.hf.layout import Stored, layout
 from stretto.hf.names import Names
 from stretto.hf.weights import Weights
+from stretto.hf.wrappers import ModelClass
 from stretto.nn import Shard
 from stretto.nn.linear import Factors
 from stretto.nn.lora import Lora
 from stretto.nn.sharding import Placement
 
-_SMALL = (files.CONFIG, files.GENERATION_CONFIG, files.WEIGHTS_INDEX, files.ADAPTER_CONFIG, *files.TOKENIZER)
+_CONFIGS = (files.CONFIG, files.GENERATION_CONFIG, files.WEIGHTS_INDEX, files.ADAPTER_CONFIG)
+_SMALL = (*_CONFIGS, *files.TOKENIZER, *files.PROCESSOR)
 _ROWS_AT_A_TIME = 4096
 
 
@@ -49,10 +50,11 @@ class Pretrained:
             )
         json = files.read_json(self.folder / files.CONFIG)
         try:
-            self.family, self.config = read_config(json)
+            self.model_class = ModelClass.read(json, lambda: tensor_files.stored_keys(self.folder))
         except StrettoError as error:
             raise StrettoError(f"{files.CONFIG} of {self.base}: {error}") from error
-        self.weights = Weights(self.base, self.folder, self.family, self.config)
+        self.family, self.config = self.model_class.family, self.model_class.config
+        self.weights = Weights(self.base, self.folder, self.model_class)
         if self.adapter:
             self._add(self.adapter)
 
@@ -69,15 +71,17 @@ class Pretrained:
     @property
     def stop_ids(self) -> list[int]:
         """Where generation stops in transformers and peft. Both go by the base, whatever the adapter."""
-        name = files.GENERATION_CONFIG if (self.folder / files.GENERATION_CONFIG).exists() else files.CONFIG
-        stops = files.read_json(self.folder / name).get("eos_token_id")
+        stops = self.model_class.setting("eos_token_id")
+        if (self.folder / files.GENERATION_CONFIG).exists():
+            stops = files.read_json(self.folder / files.GENERATION_CONFIG).get("eos_token_id")
         return [] if stops is None else stops if isinstance(stops, list) else [stops]
 
     def save_metadata(self, folder: str | os.PathLike[str]) -> None:
-        """Copy config.json and generation_config.json to where a later `export` will look for them."""
+        """Copy what a later `export` needs beside the trained weights: configs and carried weights."""
         files.copy_files(self.folder, [files.CONFIG], Path(folder))
         for source in self.metadata:
-            files.copy_files(source, [files.GENERATION_CONFIG], Path(folder))
+            files.copy_files(source, [files.GENERATION_CONFIG, *files.PROCESSOR], Path(folder))
+        self.weights.carried().keep(Path(folder))
 
     def fingerprint(self, data: DataConfig) -> str:
         """Changes with any weight. The hashes of large files are remembered in the cache of `data`."""
@@ -190,11 +194,11 @@ class Pretrained:
 
     def _add(self, adapter: Adapter) -> None:
         """Make the config that of the adapted model, and check that the adapter fits it."""
-        adapter.load(self.family)
+        adapter.load(self.model_class)
         if self.folder != adapter.folder and (self.folder / files.ADAPTER_CONFIG).exists():
             # peft loads that one too, and this one then replaces it only in the modules that both have.
             beside = Adapter(self.base, self.folder)
-            beside.load(self.family)
+            beside.load(self.model_class)
             replaced = {name.rpartition(".")[0] for name in adapter.replaced}
             if not beside.updates.keys() <= adapter.updates.keys() | replaced:
                 raise adapter.unsupported(f"a base, {self.base}, with an adapter for other modules")

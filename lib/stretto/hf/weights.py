@@ -1,4 +1,4 @@
-"""A model's safetensors files, mapped into memory and checked against its config."""
+"""A model's stored weights, mapped into memory and checked against its config."""
 
 import re
 from collections.abc import Collection
@@ -6,43 +6,49 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from stretto.errors import StrettoError
-from stretto.hf import files
-from stretto.hf.families import Family
+from stretto.hf import files, tensor_files
+from stretto.hf.carried import Carried
 from stretto.hf.layout import layout
-from stretto.models.config import GPTConfig
+from stretto.hf.quantization import Dequantized
+from stretto.hf.wrappers import ModelClass
 
 # Causal masks and RoPE tables that older versions of transformers saved beside the weights.
 _BUFFER = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.rotary_emb\.inv_freq$")
-_FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 class Weights:
     """The files are fetched and checked when a tensor is first needed."""
 
-    def __init__(self, path: str, folder: Path, family: Family, config: GPTConfig) -> None:
-        self.path, self.folder, self.family, self.config = path, folder, family, config
+    def __init__(self, path: str, folder: Path, model: ModelClass) -> None:
+        self.path, self.folder, self.model = path, folder, model
+        self.family, self.config = model.family, model.config
 
-    def view(self, name: str) -> Tensor:
-        """A view of the mapping, so nothing is read yet. A tied head's weight is the embedding's."""
+    def view(self, name: str) -> Tensor | Dequantized:
+        """Nothing is read until it is indexed. A tied head's weight is the embedding's."""
         if self.config.tied and name == f"{self.family.head}.weight":
             name = f"{self.family.embedding}.weight"
-        file, key = self._tensors[name]
-        return file.get_tensor(key)
+        return self._text[name]
+
+    def carried(self) -> Carried:
+        return Carried(self.folder, self.model, self._stored)
 
     def checked_files(self) -> list[Path]:
-        self._tensors  # noqa: B018 (a missing or unfit file is refused by name)
-        return [self.folder / name for name in self._files]
+        self._text  # noqa: B018 (a missing or unfit file is refused by name)
+        return [self.folder / name for name in tensor_files.file_names(self.folder)]
 
     @cached_property
-    def _tensors(self) -> dict[str, tuple[safe_open, str]]:
-        """The file and key of each stored tensor, once all have been checked against the config."""
-        opened = map(self._open_file, self._files)
-        found = {self.family.usual_name(key): (file, key) for file in opened for key in file.keys()}  # noqa: SIM118
-        found = {name: place for name, place in found.items() if not _BUFFER.search(name)}
+    def _text(self) -> dict[str, Tensor | Dequantized]:
+        """The text model's tensors by their usual names, once all have been checked against the config."""
+        stored = self._stored
+        try:
+            values = self.model.dequantized(stored)  # the carried ones too, or only the export would fail
+        except StrettoError as error:
+            raise StrettoError(f"In {self.path}, {error}") from error
+        keys = {self.model.usual_name(key): key for key in values if not self.model.is_carried(key)}
+        found = {name: values[key] for name, key in keys.items() if not _BUFFER.search(name)}
         if self.config.tied:
             self._drop_tied_head(found)
         expected = {
@@ -50,48 +56,43 @@ class Weights:
             for parts in layout(self.family, self.config).values()
             for stored in parts
         }
+        for name in found.keys() & expected.keys():
+            if isinstance(tensor := found[name], Tensor) and not tensor.is_floating_point():
+                kind = str(tensor.dtype).removeprefix("torch.").upper()
+                raise StrettoError(f"{name} in {self.path} is {kind}. Use unquantised weights, or fp8.")
         self._refuse("lacks weights that its config needs", expected.keys() - found.keys())
         self._refuse("has weights that its config has no place for", found.keys() - expected.keys())
-        for name, (file, key) in found.items():
-            header = file.get_slice(key)
-            if header.get_dtype() not in _FLOATS:
-                raise StrettoError(f"{key} in {self.path} is {header.get_dtype()}. Use unquantised weights.")
-            if (shape := tuple(header.get_shape())) != expected[name]:
-                self._refuse("has a weight of the wrong shape", [f"{key} is {shape}, not {expected[name]}"])
+        for name, tensor in found.items():
+            if (shape := tuple(tensor.shape)) != expected[name]:
+                self._refuse("has a weight of the wrong shape", [f"{name} is {shape}, not {expected[name]}"])
         return found
 
     @cached_property
-    def _files(self) -> list[str]:
-        """The names of the weight files, fetched if need be."""
-        index = self.folder / files.WEIGHTS_INDEX
-        names = [files.WEIGHTS]
-        if index.exists() and not (self.folder / files.WEIGHTS).exists():
-            names = sorted(set(files.read_json(index).get("weight_map", {}).values()))
+    def _stored(self) -> dict[str, Tensor]:
+        """All tensors in the files, which are fetched if need be."""
+        names = tensor_files.file_names(self.folder)
         if not all((self.folder / name).exists() for name in names):
             # A cached folder is named after its commit, so the weights are those of the config already read.
             files.fetch(self.path, names, revision=self.folder.name)
-        return names
-
-    def _open_file(self, name: str) -> safe_open:
-        if name == files.WEIGHTS and not (self.folder / name).exists():
+        if names == [files.WEIGHTS] and not (self.folder / files.WEIGHTS).exists():
             raise StrettoError(
-                f"{self.path} has no {name}. Stretto never unpickles weights (.bin, .pt): "
+                f"{self.path} has no {files.WEIGHTS}. Stretto never unpickles weights (.bin, .pt): "
                 "if you trust them, load them in transformers and call save_pretrained."
             )
-        try:
-            return safe_open(self.folder / name, "pt")
-        except (OSError, SafetensorError) as error:
-            raise StrettoError(f"Cannot read {self.folder / name}: {error}. Fetch the file again.") from error
+        return tensor_files.map_tensors(self.folder)
 
-    def _drop_tied_head(self, found: dict[str, tuple[safe_open, str]]) -> None:
+    def _drop_tied_head(self, found: dict[str, Tensor | Dequantized]) -> None:
         """Files may hold a tied matrix under either of its names, or under both."""
-        if head := found.pop(f"{self.family.head}.weight", None):
-            embedding = found.setdefault(f"{self.family.embedding}.weight", head)
-            if not torch.equal(*(file.get_tensor(key) for file, key in (head, embedding))):
-                raise StrettoError(
-                    f"{self.path} has tie_word_embeddings=true, but {head[1]} differs from {embedding[1]}. "
-                    f"Set it to false in {self.folder / files.CONFIG}."
-                )
+        head, embedding = f"{self.family.head}.weight", f"{self.family.embedding}.weight"
+        if (values := found.pop(head, None)) is None:
+            return
+        if found.setdefault(embedding, values) is not values and not torch.equal(
+            values[:], found[embedding][:]
+        ):
+            raise StrettoError(
+                f"{self.path} has tie_word_embeddings=true, but {head} differs from {embedding}. "
+                f"Set it to false in {self.folder / files.CONFIG}."
+            )
 
     def _refuse(self, fault: str, names: Collection[str]) -> None:
         if names:

@@ -1,25 +1,23 @@
 """Writing a Hugging Face model or a peft adapter, from logical tensors that arrive one at a time."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
 from stretto.data import Tokenizer
 from stretto.errors import StrettoError
-from stretto.hf import files
-from stretto.hf.config import resized, write_config
+from stretto.hf import files, tensor_files
+from stretto.hf.carried import Carried
 from stretto.hf.folder import publishing
 from stretto.hf.settings import Json
 from stretto.hf.tensors import ExportedTensors, Read
+from stretto.hf.wrappers import TEXT, ModelClass
 from stretto.models.config import GPTConfig
 from stretto.nn.lora import Lora
 
-FILE_BYTES = 2 << 30  # one file's tensors are all that an export holds in memory
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -30,6 +28,7 @@ def export(
     out: str | os.PathLike[str],
     *,
     metadata: Path | Sequence[Path] = (),
+    carried: Carried | None = None,
     tokenizer: Tokenizer | None = None,
     foreign_tokenizer: bool = False,
     lora: Lora | None = None,
@@ -41,8 +40,9 @@ def export(
 
     Args:
         read: returns a whole logical tensor by its name.
-        metadata: a folder whose config, generation config and tokenizer, where it has them, are carried over.
+        metadata: a folder whose configs, tokenizer and processor files, where it has them, are copied.
             Of several, the first gives the config, and the last that has them the others.
+        carried: the pretrained model's weights that are no part of the text model.
         tokenizer: written in place of the one in `metadata`; generation stops at its stop tokens.
         foreign_tokenizer: the token ids in `metadata` mean other tokens now, and are left out.
         lora: if `read` also has its factors. They are merged, unless `adapter` is set.
@@ -55,32 +55,53 @@ def export(
     if adapter and base and Path(base).resolve() == Path(out).expanduser().resolve():
         raise StrettoError(f"{out} holds the model that this adapter needs. Name another folder.")
     folders = [metadata] if isinstance(metadata, Path) else metadata
-    original = _read_last(folders[:1], files.CONFIG)
-    original = original and resized(original, config)
-    family, json = write_config(config, original)
+    model, is_original = ModelClass.expressing(config, _read_last(folders[:1], files.CONFIG))
     generation = _read_last(folders, files.GENERATION_CONFIG)
-    if json is not original or foreign_tokenizer:
-        json |= dict.fromkeys(_TOKEN_IDS)  # left out, they would be those of the family's own tokenizer
+    if not is_original or foreign_tokenizer:
+        # Left out, they would be those of the family's own tokenizer.
+        model = model.with_settings(dict.fromkeys(_TOKEN_IDS))
     if foreign_tokenizer:
         generation = {
             key: value
             for key, value in generation.items()
             if not key.endswith(("_id", "_ids", "suppress_tokens"))
         }
-    tensors = ExportedTensors(family, config, read, lora, dtype)
+    tensors = ExportedTensors(model.family, config, read, lora, dtype)
     with publishing(Path(out)) as folder:
         if adapter:
             settings, values = tensors.adapter()
-            _save(values, folder / files.ADAPTER_WEIGHTS)
+            tensor_files.save(values, folder / files.ADAPTER_WEIGHTS)
+            if model.wrapper:
+                settings |= _wrapped_adapter(model)
             files.write_json(folder / files.ADAPTER_CONFIG, settings | {"base_model_name_or_path": base})
         else:
-            _write_weights(folder, tensors.merged())
-            files.write_json(folder / files.CONFIG, _model_config(json, tokenizer, dtype))
-        files.write_json(folder / files.GENERATION_CONFIG, _generation_config(generation, json, tokenizer))
+            others = dict(carried.tensors) if carried else {}
+            text = ((model.name_beside(name, others), tensor) for name, tensor in tensors.merged())
+            tensor_files.write_tensors(folder, chain(text, carried.exported(dtype) if carried else ()))
+            files.write_json(folder / files.CONFIG, _model_config(model, tokenizer, dtype))
+        files.write_json(folder / files.GENERATION_CONFIG, _generation_config(generation, model, tokenizer))
         if tokenizer is not None:
             tokenizer.save(folder)
         elif sources := [source for source in folders if files.has_tokenizer(source)]:
             files.copy_files(sources[-1], files.TOKENIZER, folder)
+        for source in folders:
+            files.copy_files(source, files.PROCESSOR, folder)
+        _drop_stale_template(folder)
+
+
+def _wrapped_adapter(model: ModelClass) -> Json:
+    """Without a task, peft's auto classes load this class. With one they might load only its text model."""
+    mapping = {"base_model_class": model.family.architecture, "parent_library": "transformers"}
+    return {"task_type": None, "auto_mapping": mapping}
+
+
+def _drop_stale_template(folder: Path) -> None:
+    """A processor prefers its own file to the tokenizer's template, which is the one that was trained."""
+    own, trained = folder / files.PROCESSOR_TEMPLATE, folder / files.CHAT_TEMPLATE
+    if not (own.exists() and trained.exists()):
+        return
+    if files.read_json(own).get("chat_template") != trained.read_text("utf-8"):
+        own.unlink()
 
 
 def _read_last(folders: Sequence[Path], name: str) -> Json:
@@ -88,51 +109,21 @@ def _read_last(folders: Sequence[Path], name: str) -> Json:
     return files.read_json(found[-1]) if found else {}
 
 
-def _model_config(json: Json, tokenizer: Tokenizer | None, dtype: torch.dtype) -> Json:
-    name = str(dtype).removeprefix("torch.")
-    end = {"eos_token_id": tokenizer.eos_id} if tokenizer and json.get("eos_token_id") is None else {}
-    return json | end | {"dtype": name, "torch_dtype": name}
+def _model_config(model: ModelClass, tokenizer: Tokenizer | None, dtype: torch.dtype) -> Json:
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    json = model.json | dtypes
+    if model.wrapper:
+        json[TEXT] = json[TEXT] | {key: name for key, name in dtypes.items() if json[TEXT].get(key)}
+    if tokenizer and model.setting("eos_token_id") is None:
+        json["eos_token_id"] = tokenizer.eos_id
+    return json
 
 
-def _generation_config(original: Json, json: Json, tokenizer: Tokenizer | None) -> Json:
-    generation = original or {key: json[key] for key in _TOKEN_IDS if json.get(key) is not None}
+def _generation_config(original: Json, model: ModelClass, tokenizer: Tokenizer | None) -> Json:
+    generation = original or {key: ids for key in _TOKEN_IDS if (ids := model.setting(key)) is not None}
     if tokenizer is None:
         return generation
     known = generation.get("eos_token_id")
     stops = [*(known if isinstance(known, list) else [known]), *tokenizer.stop_ids]
     stops = [stop for stop in dict.fromkeys(stops) if stop is not None]
     return generation | {"eos_token_id": stops[0] if len(stops) == 1 else stops}
-
-
-def _write_weights(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
-    """Files are written under their number, since their names need the final count."""
-    numbers: dict[str, int] = {}
-    held: dict[str, Tensor] = {}
-    number, total = 1, 0
-    for name, tensor in tensors:
-        if held and tensor.nbytes + sum(other.nbytes for other in held.values()) > FILE_BYTES:
-            _save(held, folder / str(number))
-            held, number = {}, number + 1
-        held[name], numbers[name] = tensor, number
-        total += tensor.nbytes
-    if number == 1:
-        _save(held, folder / files.WEIGHTS)
-        return
-    _save(held, folder / str(number))
-    names = {i: f"model-{i:05}-of-{number:05}.safetensors" for i in range(1, number + 1)}
-    for i, name in names.items():
-        (folder / str(i)).rename(folder / name)
-    weight_map = {name: names[i] for name, i in numbers.items()}
-    files.write_json(
-        folder / files.WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map}
-    )
-
-
-def _save(tensors: dict[str, Tensor], file: Path) -> None:
-    file.touch()
-    mode = file.stat().st_mode  # the library's own would keep everyone else out, whatever the umask
-    try:
-        save_file(tensors, file, metadata={"format": "pt"})
-    except SafetensorError as error:  # how the library reports a full disk
-        raise OSError(str(error)) from error
-    file.chmod(mode)

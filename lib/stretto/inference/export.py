@@ -1,5 +1,6 @@
 """`stretto.export`: a finished model as a Hugging Face folder."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from stretto.config import ExportConfig
 from stretto.data import DataConfig
 from stretto.errors import StrettoError
 from stretto.hf import GPT, export, files
+from stretto.hf.carried import Carried
 from stretto.hf.tensors import Read
 from stretto.inference.trained import Trained
 from stretto.planning.blueprint import Blueprint
@@ -26,7 +28,7 @@ def export_model(config: ExportConfig) -> None:
         )
     _require_unused(Path(config.out).expanduser().resolve(), config, trained)
     shape, metadata = blueprint.architecture, [trained.metadata]
-    base = None
+    base = carried = None
     read: Read
     if isinstance(weights, Saved):
         read = weights.read
@@ -36,13 +38,18 @@ def export_model(config: ExportConfig) -> None:
             )
         if config.adapter and blueprint.lora and blueprint.pretrained:
             base = _unchanged_base(blueprint, weights)
+        if digest := weights.info.get("carried"):
+            carried = _carried(trained, digest)
+            metadata = [carried.folder]
     else:
         read, metadata = GPT.from_pretrained(weights.path).get_parameter, weights.metadata
+        carried = weights.weights.carried()
     export(
         shape,
         read,
         config.out,
         metadata=metadata,
+        carried=carried,
         tokenizer=trained.tokenizer,
         foreign_tokenizer=blueprint.foreign_tokenizer,
         lora=blueprint.lora,
@@ -71,6 +78,19 @@ def _require_unused(out: Path, config: ExportConfig, trained: Trained) -> None:
             raise StrettoError(
                 f"out={config.out} would replace files of the run {config.run_dir}. Name a new folder."
             )
+
+
+def _carried(trained: Trained, digest: str) -> Carried:
+    """The run's own copy of the weights outside the text model or, if that is damaged, the original."""
+    if carried := Carried.found_in(trained.metadata, digest):
+        return carried
+    with suppress(StrettoError):
+        if (base := trained.blueprint.base()) and (carried := base.weights.carried()).digest() == digest:
+            return carried
+    raise StrettoError(
+        f"{trained.metadata} is gone or damaged. It held the pretrained model's weights outside the text "
+        f"model, and {trained.blueprint.pretrained} no longer has them either. Put one of the two back."
+    )
 
 
 def _unchanged_base(blueprint: Blueprint, saved: Saved) -> str:

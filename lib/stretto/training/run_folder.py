@@ -24,7 +24,7 @@ from stretto.training.checkpoint.notes import METRICS
 from stretto.training.checkpoint.retention import ABANDONED
 
 TOKENIZER = "tokenizer"
-BASE = "base"  # the pretrained model's config files, which an export starts from
+BASE = "base"  # the pretrained model's config files and carried weights, which an export starts from
 PLAN = "plan.json"
 CURVES = "tensorboard"
 PROFILE = "profile"
@@ -127,6 +127,7 @@ def describe_run(config: TrainConfig, blueprint: Blueprint, rows: Rows) -> dict[
         "data": rows.fingerprint,
         "origin": rows.origin,
         "base": base.fingerprint(config.data) if base else None,
+        "carried": base.weights.carried().digest() if base else None,
     }
 
 
@@ -173,7 +174,12 @@ def start(config: TrainConfig, blueprint: Blueprint, tokenizer: Tokenizer) -> No
         shutil.rmtree(folder / name, ignore_errors=True)
     tokenizer.save(folder / TOKENIZER)
     if base := blueprint.base():
-        base.save_metadata(folder / BASE)
+        try:
+            base.save_metadata(folder / BASE)
+        except OSError as error:
+            raise StrettoError(
+                f"Cannot write {folder / BASE}: {error}. Free some space, or set another run_dir."
+            ) from None
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
