@@ -50,6 +50,20 @@ ADAPTERS = {
         "qwen2",
         {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     ),
+    "fused in the files": ("phi3", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+    "parts of DeltaNet, and a gate": (
+        "qwen3_5",
+        {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj", "q_proj"], "modules_to_save": ["conv1d"]},
+    ),
+    "per-layer embeddings": (
+        "gemma4",
+        {
+            "target_modules": "all-linear",
+            "modules_to_save": ["per_layer_projection_norm", "embed_tokens_per_layer"],
+            "trainable_token_indices": {"embed_tokens": TOKENS},
+        },
+    ),
+    "keys as values": ("gemma4-keys-as-values", {"target_modules": ["k_proj", "v_proj"]}),
     "a head with a bias": ("gptj", {"target_modules": ["k_proj"], "modules_to_save": ["lm_head"]}),
 }
 

@@ -6,8 +6,9 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.hf.models import CONFIGS, VOCAB
+from tests.hf.models import CONFIGS, IDS, VOCAB
 
+PAD = min(set(range(VOCAB)) - set(IDS.flatten().tolist()))  # transformers does not train its row
 TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 GEMMA4_TOWER = {**TOWER, "num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4}
 QWEN_TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 24}
@@ -33,7 +34,7 @@ def build(name, vocab_size=VOCAB, eos_token_id=2):
     ids = {"vocab_size": vocab_size, "bos_token_id": 1, "eos_token_id": eos_token_id, "pad_token_id": None}
     text = copy.deepcopy(CONFIGS[text]) | ids
     if name == "gemma4":
-        text |= {"vocab_size_per_layer_input": vocab_size, "pad_token_id": 0}
+        text |= {"vocab_size_per_layer_input": vocab_size, "pad_token_id": PAD}
     config = AutoConfig.for_model(name.partition("-")[0], text_config=text, **copy.deepcopy(settings))
     config.tie_word_embeddings = config.text_config.tie_word_embeddings
     torch.manual_seed(0)

@@ -35,7 +35,7 @@ _VARIANTS = (
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 _KEY = re.compile(
     rf"(.+?)(?:\.token_adapter)?(?:\.(base_layer|modules_to_save|original_module))?"
-    rf"\.(lora_A\.weight|lora_B\.weight|weight|bias|{TOKEN_ROWS})"
+    rf"\.(lora_A\.weight|lora_B\.weight|weight|bias|A_log|dt_bias|{TOKEN_ROWS})"
 )
 
 

@@ -20,6 +20,7 @@ from stretto.data import Tokenizer
 from stretto.errors import StrettoError
 from stretto.hf.batches import labels_and_offsets
 from stretto.hf.carried import Carried
+from stretto.hf.config import CONTEXT_KEYS, DROPOUT_KEYS, overridden
 from stretto.hf.gather import gather_on_first_rank
 from stretto.hf.pretrained import Pretrained
 from stretto.hf.tensors import Read
@@ -144,11 +145,15 @@ class GPT(LanguageModel):
     ) -> Self:
         """Load this rank's share of a hub id or folder, in eval mode. `options` go to the constructor.
 
+        Those named `rope_base`, `rope_scaling`, `max_positions` or after a dropout rate change the config.
+
         A peft adapter is merged into its base. With `merge_adapter=False` the base is frozen instead, and the
         adapter's factors are ready to train on.
         """
         source = Pretrained(path)
-        model = cls(source.config, group=group, device="meta", dtype=dtype, **options)
+        keys = {key: options.pop(key) for key in (*CONTEXT_KEYS, *DROPOUT_KEYS) if key in options}
+        config = overridden(source.family, source.config, keys)
+        model = cls(config, group=group, device="meta", dtype=dtype, **options)
         fill: Fill = source.fill
         if source.adapter and not merge_adapter:
             model._adapter = source.lora()

@@ -6,11 +6,19 @@ from typing import NamedTuple
 
 from stretto.errors import StrettoError
 from stretto.hf.families import Family
-from stretto.hf.layout import layout
+from stretto.hf.layout import Stored, layout
 from stretto.models.config import GPTConfig
 from stretto.nn.lora import named, target_name
 
-_ADAPTABLE = ("attention.qkv", "attention.out", "feed_forward.up", "feed_forward.down")
+_ADAPTABLE = (
+    *("attention.qkv", "attention.inputs", "attention.out"),
+    *("feed_forward.up", "feed_forward.down", "layer_embedding.gate", "layer_embedding.out"),
+)
+
+
+def is_table(stored: Stored) -> bool:
+    """Whether it holds each layer's own embedding of the tokens."""
+    return stored.cut is not None and stored.cut.axis == 1
 
 
 class Place(NamedTuple):
@@ -25,14 +33,22 @@ class Place(NamedTuple):
 
 
 class Names:
+    """`paths` has Stretto's modules for each of transformers': several, if each layer has a part of it."""
+
     def __init__(self, family: Family, config: GPTConfig) -> None:
-        self.places = {
-            stored.module: Place(name.rpartition(".")[0], part if len(parts) > 1 else None)
-            for name, parts in layout(family, config).items()
-            for part, stored in enumerate(parts)
-        } | {family.head: Place("head", None)}
         self.family = family
-        self.adaptable = {name: at for name, at in self.places.items() if at.module.endswith(_ADAPTABLE)}
+        self.paths: dict[str, list[str]] = {}
+        self.adaptable: dict[str, Place] = {}
+        for name, parts in layout(family, config).items():
+            module, _, kind = name.rpartition(".")
+            if module.endswith("output_scale"):  # it is never trained
+                continue
+            for part, stored in enumerate(parts):
+                # A parameter that lies beside other modules goes by its own path.
+                self.paths.setdefault(stored.module, []).append(name if kind == "norm_weight" else module)
+                if module.endswith(_ADAPTABLE):
+                    self.adaptable[stored.module] = Place(module, part if len(parts) > 1 else None)
+        self.paths[family.head] = ["head"]
 
     def targets(self, names: Iterable[str]) -> list[str]:
         """The layers and parts of layers for `lora.targets`. A layer named in full is adapted as one."""
@@ -53,7 +69,7 @@ class Names:
     def whole(self, names: Iterable[str]) -> list[str]:
         """The modules for `lora.also_train`. A name may be that of a parent, such as "mlp" or "layers.3"."""
         within: dict[str, list[str]] = {}
-        for name in self.places:
+        for name in self.paths:
             words = name.split(".")
             for length in range(1, len(words) + 1):
                 within.setdefault(".".join(words[:length]), []).append(name)
@@ -61,8 +77,10 @@ class Names:
         chosen = {
             each for name in usual for path in named(name, within, "lora.also_train") for each in within[path]
         }
-        modules = dict.fromkeys(at.module for name, at in self.places.items() if name in chosen)
-        left = (name for name, at in self.places.items() if at.module in modules and name not in chosen)
+        modules = dict.fromkeys(
+            path for name, paths in self.paths.items() if name in chosen for path in paths
+        )
+        left = (name for name, paths in self.paths.items() if paths[0] in modules and name not in chosen)
         if missing := dict.fromkeys(name.rpartition(".")[2] for name in left):
             raise StrettoError(
                 "lora.also_train names part of a fused matrix, which is trained whole or not at all. "
@@ -84,5 +102,5 @@ class Names:
         return found
 
     def _is_whole_only(self, name: str) -> bool:
-        matches = [path for path in self.places if f".{path}".endswith(f".{name}")]
+        matches = [path for path in self.paths if f".{path}".endswith(f".{name}")]
         return name == "lm_head" or bool(matches and not self.adaptable.keys() & matches)

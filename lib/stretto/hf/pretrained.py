@@ -4,7 +4,9 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +17,8 @@ from stretto.errors import StrettoError
 from stretto.hf import files, tensor_files
 from stretto.hf.adapter import Adapter
 from stretto.hf.layout import Stored, layout
-from stretto.hf.names import Names
+from stretto.hf.names import Names, is_table
+from stretto.hf.quantization import Dequantized
 from stretto.hf.weights import Weights
 from stretto.hf.wrappers import ModelClass
 from stretto.nn import Shard
@@ -103,8 +106,8 @@ class Pretrained:
             columns = () if shard.dim == 0 else (slice(span.start, span.stop),)
             for stored in self._layout[shard.name]:
                 whole = self._whole(stored)
-                if stored.module in self._ends or (stored.cut and stored.cut.axis):  # a row for each token
-                    self._fill_vocabulary(stored, whole[..., *columns], rows, piece)
+                if self.has_token_rows(shard.name):
+                    self._fill_vocabulary(stored, whole, rows, columns, piece)
                     continue
                 is_weight = stored.name.endswith(".weight")
                 update = self.adapter.updates.get(stored.module) if self.adapter and is_weight else None
@@ -112,9 +115,14 @@ class Pretrained:
                     values = whole[there, *columns]
                     if update and merges:
                         wide = torch.promote_types(out.dtype, torch.float32)
-                        b, a = update.b[there].to(wide), update.a[:, *columns].to(wide)
+                        b = stored.within(update.b) if stored.cut else update.b
+                        b, a = b[there].to(wide), update.a[:, *columns].to(wide)
                         values = torch.addmm(values.to(wide), b, a, alpha=update.alpha / update.rank)
                     piece[here].copy_(values)
+
+    def has_token_rows(self, name: str) -> bool:
+        """Whether the logical tensor `name` has a row for each token, and so grows with the vocabulary."""
+        return any(each.module in self._ends or is_table(each) for each in self._layout.get(name, ()))
 
     def rows(self, name: str, spans: Sequence[range]) -> Tensor:
         """These rows of the logical tensor `name`, end to end, in fp32."""
@@ -125,17 +133,20 @@ class Pretrained:
 
     def lora(self) -> Lora:
         """The adapter as Stretto trains it: each of transformers' modules has factors of its own."""
-        adapter, places = self.adapter, self.names.places
+        adapter, names = self.adapter, self.names
         assert adapter is not None
         replaced = dict.fromkeys(name.rpartition(".")[0] for name in adapter.replaced)
+        updates = {module: u for module, u in sorted(adapter.updates.items()) if module in names.adaptable}
+        # The update of a matrix that all layers share is merged, and that matrix is then saved whole.
+        saved = [*filterfalse(adapter.trains_whole, replaced), *(adapter.updates.keys() - updates.keys())]
         return Lora(
             adapter.rank,
             float(adapter.alpha),
             adapter.dropout,
-            {places[module].target: (u.rank, u.alpha) for module, u in sorted(adapter.updates.items())},
-            tuple(self.names.whole(filter(adapter.trains_whole, replaced))),
+            {names.adaptable[module].target: (u.rank, u.alpha) for module, u in updates.items()},
+            tuple(names.whole(filter(adapter.trains_whole, replaced))),
             tuple(sorted({token for ids, _ in adapter.rows.values() for token in ids})),
-            tuple(sorted({places[module].module for module in replaced if not adapter.trains_whole(module)})),
+            tuple(sorted({path for module in saved for path in names.paths[module]})),
         )
 
     @torch.no_grad()
@@ -162,7 +173,9 @@ class Pretrained:
         """The adapter's factors, by their logical names."""
         factors: dict[str, Tensor] = {}
         for module, update in self.adapter.updates.items() if self.adapter else ():
-            path, part = self.names.places[module]
+            if module not in self.names.adaptable:
+                continue
+            path, part = self.names.adaptable[module]
             stored, b = self._layout[f"{path}.weight"][part or 0], torch.empty_like(update.b)
             first = stored.rows[0].start
             for here, there in stored.overlaps(range(first, first + len(b))):
@@ -175,20 +188,29 @@ class Pretrained:
     def _ends(self) -> tuple[str, str]:
         return self.family.embedding, self.family.head
 
-    def _whole(self, stored: Stored) -> Tensor:
+    def _whole(self, stored: Stored) -> Tensor | Dequantized:
         """The stored tensor as [rows, ...]."""
-        whole = self.adapter.replaced.get(stored.name) if self.adapter else None
-        whole = self.weights.view(stored.name) if whole is None else whole
+        replaced = self.adapter.replaced.get(stored.name) if self.adapter else None
+        whole: Any = self.weights.view(stored.name) if replaced is None else replaced
         return stored.within(whole)
 
-    def _fill_vocabulary(self, stored: Stored, whole: Tensor, span: range, piece: Tensor) -> None:
-        known = whole[span.start : span.stop]
+    def _fill_vocabulary(
+        self,
+        stored: Stored,
+        whole: Tensor | Dequantized,
+        span: range,
+        columns: tuple[slice, ...],
+        piece: Tensor,
+    ) -> None:
+        known = whole[span.start : span.stop, *columns]
         piece[: len(known)].copy_(known)
         if len(known) < len(span):
-            sums = [rows.sum(0, dtype=torch.float64) for rows in whole.split(_ROWS_AT_A_TIME)]
+            starts = range(0, len(whole), _ROWS_AT_A_TIME)
+            sums = [whole[start : start + _ROWS_AT_A_TIME, *columns].double().sum(0) for start in starts]
             piece[len(known) :].copy_(torch.stack(sums).sum(0) / len(whole))
         if self.adapter and stored.module in self.adapter.rows and stored.name.endswith(".weight"):
-            for token, row in zip(*self.adapter.rows[stored.module], strict=True):
+            tokens, rows = self.adapter.rows[stored.module]
+            for token, row in zip(tokens, stored.within(rows)[:, *columns], strict=True):
                 if token in span:
                     piece[token - span.start].copy_(row)
 
@@ -212,19 +234,21 @@ class Pretrained:
         self.config = replace(self.config, vocab_size=size, tied=tied)
         stored = {each.name: each for parts in self._layout.values() for each in parts}
         for module, update in adapter.updates.items():
-            if module not in self.names.places:
+            if module not in self.names.paths:
                 raise adapter.misfit(f"{self.base} has no module {module}")
-            if module not in self.names.adaptable:
+            weight_of = stored.get(f"{module}.weight")
+            if not weight_of or not (module in self.names.adaptable or (weight_of.cut and weight_of.columns)):
                 raise adapter.unsupported(f"LoRA factors for {module}")
-            weight_of = stored[f"{module}.weight"]
             rows, columns = weight_of.shape[:: -1 if weight_of.transposed else 1]
             if (update.b.shape, update.a.shape) != ((rows, update.rank), (update.rank, columns)):
                 raise adapter.misfit(f"the factors of {module} do not make a {rows} x {columns} matrix")
         for name, tensor in adapter.replaced.items():
             if name not in stored or tuple(tensor.shape) != stored[name].shape:
                 raise adapter.misfit(f"{self.base} has no {name} of shape {tuple(tensor.shape)}")
+        widths = {each.module: each.shape[1:] for each in stored.values() if is_table(each)}
+        widths |= dict.fromkeys(self._ends, (self.config.hidden_size,))
         for module, (_, values) in adapter.rows.items():
-            if module not in self._ends or values.shape[1:] != (self.config.hidden_size,):
+            if values.shape[1:] != widths.get(module):
                 raise adapter.misfit(f"the token rows of {module} have no place")
 
 

@@ -10,6 +10,7 @@ from stretto.errors import StrettoError
 from stretto.hf.adapter import PREFIX, TOKEN_ROWS
 from stretto.hf.families import Family
 from stretto.hf.layout import Stored, layout
+from stretto.hf.names import is_table
 from stretto.hf.settings import Json
 from stretto.models.config import GPTConfig
 from stretto.models.language_model import LanguageModel
@@ -40,8 +41,8 @@ class ExportedTensors:
         for name in self.layout:
             yield from self._stored(name)
 
-    def adapter(self) -> tuple[Json, dict[str, Tensor]]:
-        """The settings and the tensors of peft's two files."""
+    def adapter(self, is_wrapped: bool) -> tuple[Json, dict[str, Tensor]]:
+        """The settings and the tensors of peft's two files. A tower has modules with the same names."""
         lora = self.lora
         assert lora is not None
         whole = self._whole(lora)
@@ -49,7 +50,7 @@ class ExportedTensors:
         if self.config.tied and "embedding.weight" in whole:  # peft gives each of the two a copy
             tensors[f"{self.family.head}.weight"] = tensors[f"{self.family.embedding}.weight"].clone()
         tensors = {key.replace(self.family.head, _HEAD): tensor for key, tensor in tensors.items()}
-        saved = sorted({key.rpartition(".")[0] for key in tensors})
+        saved = self._outermost({key.rpartition(".")[0] for key in tensors}, whole)
         sizes: dict[str, Factors] = {}
         for path, layer in self.layers.items():
             for factors in layer.lora:
@@ -71,6 +72,11 @@ class ExportedTensors:
             if name in self.layout and name not in whole and (ids := self._tokens(end)):
                 rows = self.read(name)[ids].to(self.wide) + self._row_updates(end)
                 tensors[f"{module}.{TOKEN_ROWS}"], indices[module] = self._converted(name, rows), ids
+        for module, pieces in self._tables().items():
+            # They are frozen, but as it resizes them peft would draw new tokens' rows at random.
+            if (ids := list(lora.tokens)) and pieces[0] not in whole:
+                rows = torch.cat([self.read(piece)[ids] for piece in pieces], 1)
+                tensors[f"{module}.{TOKEN_ROWS}"], indices[module] = self._converted(module, rows), ids
         rank, alpha, _ = Counter(f._replace(part=None) for f in sizes.values()).most_common(1)[0][0]
         settings = {
             "peft_type": "LORA",
@@ -78,7 +84,7 @@ class ExportedTensors:
             "r": rank,
             "lora_alpha": alpha,
             "lora_dropout": lora.dropout,
-            "target_modules": self._short_names(list(sizes)),
+            "target_modules": sorted(sizes) if is_wrapped else self._short_names(list(sizes)),
             "fan_in_fan_out": self.family.transposed,
             "inference_mode": True,
         }
@@ -93,15 +99,32 @@ class ExportedTensors:
 
     def _whole(self, lora: Lora) -> list[str]:
         """The logical tensors that an adapter holds whole."""
-        paths = dict(self.model.named_modules())
-        modules = {path for name in lora.also_save for path in named(name, paths, "also_save")}
-        trained = (
-            name for name, p in self.model.named_parameters() if p.requires_grad and name in self.layout
-        )
-        modules |= {name.rpartition(".")[0] for name in trained}
-        if self.config.tied and modules & {"embedding", "head"}:
-            modules |= {"embedding", "head"}
-        return [name for name in self.layout if name.rpartition(".")[0] in modules]
+        paths = [*dict(self.model.named_modules()), *self.layout]
+        saved = {path for name in lora.also_save for path in named(name, paths, "also_save")}
+        if self.config.tied and "head" in saved:
+            saved.add("embedding")
+        chosen = {name for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+        chosen |= {name for name in self.layout if saved & {name, name.rpartition(".")[0]}}
+        if self.config.tied and chosen & {"embedding.weight", "head.bias"}:
+            chosen |= {"embedding.weight", "head.bias"}
+        modules = {stored.module for name in chosen for stored in self.layout.get(name, ())}
+        return [name for name, parts in self.layout.items() if parts[0].module in modules]
+
+    def _outermost(self, modules: set[str], whole: list[str]) -> list[str]:
+        """peft copies a module with all that is in it, so that must be held whole too."""
+        for name, parts in self.layout.items():
+            outer = next((module for module in modules if parts[0].name.startswith(f"{module}.")), None)
+            if outer and name not in whole:
+                raise StrettoError(
+                    f"An adapter holds all of {outer} or none, and {parts[0].name} is not trained whole. "
+                    "Export the merged model instead."
+                )
+        return sorted(name for name in modules if name.rpartition(".")[0] not in modules)
+
+    def _tables(self) -> dict[str, tuple[str, ...]]:
+        """The logical tensors in each module that embeds the tokens for every layer."""
+        firsts = (parts[0] for parts in self.layout.values())
+        return {stored.module: stored.cut.pieces for stored in firsts if stored.cut and is_table(stored)}
 
     def _short_names(self, modules: list[str]) -> list[str]:
         """Such as q_proj, where all modules of that name are meant. Others keep their paths."""

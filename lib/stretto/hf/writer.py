@@ -55,7 +55,13 @@ def export(
     if adapter and base and Path(base).resolve() == Path(out).expanduser().resolve():
         raise StrettoError(f"{out} holds the model that this adapter needs. Name another folder.")
     folders = [metadata] if isinstance(metadata, Path) else metadata
-    model, is_original = ModelClass.expressing(config, _read_last(folders[:1], files.CONFIG))
+    original = _read_last(folders[:1], files.CONFIG)
+    if adapter and original and _ropes(config) != _ropes(ModelClass.read(original).config):
+        raise StrettoError(
+            "This model's RoPE differs from its base's, and peft would use the base's. Export the merged "
+            "model instead of an adapter."
+        )
+    model, is_original = ModelClass.expressing(config, original)
     generation = _read_last(folders, files.GENERATION_CONFIG)
     if not is_original or foreign_tokenizer:
         # Left out, they would be those of the family's own tokenizer.
@@ -69,7 +75,7 @@ def export(
     tensors = ExportedTensors(model.family, config, read, lora, dtype)
     with publishing(Path(out)) as folder:
         if adapter:
-            settings, values = tensors.adapter()
+            settings, values = tensors.adapter(model.wrapper is not None)
             tensor_files.save(values, folder / files.ADAPTER_WEIGHTS)
             if model.wrapper:
                 settings |= _wrapped_adapter(model)
@@ -87,6 +93,10 @@ def export(
         for source in folders:
             files.copy_files(source, files.PROCESSOR, folder)
         _drop_stale_template(folder)
+
+
+def _ropes(config: GPTConfig) -> list[object]:
+    return [layer.attention and layer.attention.rope for layer in config.all_layers()]
 
 
 def _wrapped_adapter(model: ModelClass) -> Json:

@@ -8,7 +8,9 @@ from torch import nn
 
 from stretto.errors import StrettoError
 from stretto.nn.blocks import DecoderBlockBase
+from stretto.nn.layer_embedding import LayerEmbedding
 from stretto.nn.linear import ParallelLinear, parallel_linears
+from stretto.nn.output_scale import OutputScale
 from stretto.nn.vocabulary import VocabParallelEmbedding, VocabParallelHead
 
 
@@ -67,11 +69,12 @@ class Lora:
         targets = {
             target_name(path, f.part): (f.rank, f.alpha) for path, layer in layers.items() for f in layer.lora
         }
-        whole = [
-            path
-            for path, module in modules.items()
-            if any(p.requires_grad and not is_lora(key) for key, p in module.named_parameters(recurse=False))
-        ]
+        loose = _loose_parameters(model)
+        whole = dict.fromkeys(
+            name if name in loose else name.rpartition(".")[0]
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if parameter.requires_grad and not is_lora(name)
+        )
         tokens = {
             t for m in modules.values() if (rows := getattr(m, "token_rows", None)) for t in rows.tokens
         }
@@ -84,7 +87,9 @@ class Lora:
     def apply(self, model: nn.Module) -> None:
         """Nothing is changed unless the model fits."""
         blocks = [module for module in model.modules() if isinstance(module, DecoderBlockBase)]
-        layers = set(parallel_linears(blocks))
+        # Each of these is a part of one matrix for all layers, which no adapter could update in parts.
+        parts = {module.projection for module in model.modules() if isinstance(module, LayerEmbedding)}
+        layers = set(parallel_linears(blocks)) - parts
         if not layers or self.rank < 1 or not self.alpha > 0 or any(layer.lora for layer in layers):
             raise StrettoError(
                 "LoRA needs a positive rank and alpha, and a model with Stretto's blocks and no LoRA yet."
@@ -92,10 +97,11 @@ class Lora:
         if not 0 <= self.dropout < 1:
             raise StrettoError(f"LoRA's dropout must be at least 0 and below 1, not {self.dropout}.")
         modules = {path: m for path, m in model.named_modules() if list(m.parameters())}
-        paths = (path for name in self.also_train for path in named(name, modules, "lora.also_train"))
-        whole = [modules[path] for path in paths]
+        trainable: dict[str, nn.Module | nn.Parameter] = {**modules, **_loose_parameters(model)}
+        paths = (path for name in self.also_train for path in named(name, trainable, "lora.also_train"))
+        whole = [trainable[path] for path in paths]
         updates = self._updates({path: m for path, m in modules.items() if m in layers})
-        trained_whole = set(parallel_linears(whole))
+        trained_whole = set(parallel_linears(each for each in whole if isinstance(each, nn.Module)))
         updates = {(m, part): size for (m, part), size in updates.items() if m not in trained_whole}
         if not updates:
             raise StrettoError(
@@ -105,6 +111,8 @@ class Lora:
         model.requires_grad_(False)
         for module in whole:
             module.requires_grad_(True)
+        for constant in (module for module in model.modules() if isinstance(module, OutputScale)):
+            constant.requires_grad_(False)
         for (layer, part), (rank, alpha) in updates.items():
             layer.add_lora(rank, alpha, part, self.dropout)
         for end in ends:
@@ -156,6 +164,16 @@ def named(name: str, paths: Collection[str], key: str) -> list[str]:
 def target_name(path: str, part: int | None) -> str:
     """What `targets` calls a layer, or one of the matrices fused in it."""
     return path if part is None else f"{path}.{part}"
+
+
+def _loose_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Those of modules that also hold modules with parameters. Only their own paths name them alone."""
+    return {
+        name: parameter
+        for path, module in model.named_modules()
+        if any(list(child.parameters()) for child in module.children())
+        for name, parameter in module.named_parameters(path, recurse=False)
+    }
 
 
 def _as_tuple(names: str | Iterable[str]) -> tuple[str, ...]:

@@ -76,7 +76,7 @@ def _continued(keys: LoraConfig, base: Pretrained, targets: list[str] | None, wh
                 f"lora.{key}={given}, but the adapter {base.path} has {its}. Set lora.{key}={its} to "
                 f"train it on. {otherwise}"
             )
-    if targets and targets != base.names.targets(base.adapter.updates):
+    if targets and targets != base.names.targets(base.adapter.updates.keys() & base.names.adaptable):
         raise StrettoError(
             f"lora.targets are not those of the adapter {base.path}. Remove that key to train it on. "
             + otherwise

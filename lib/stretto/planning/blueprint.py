@@ -153,7 +153,7 @@ class Blueprint:
     def check_fits(self, tokenizer: Tokenizer, seq_len: int, can_grow: bool = False) -> None:
         """`can_grow` says that the model is a new one, whose sizes the user may still set."""
         shape = self.architecture
-        if tokenizer.vocab_size > shape.vocab_size:
+        if tokenizer.text_vocab_size > shape.vocab_size:
             remedy = (
                 f"Set model.vocab_size={tokenizer.vocab_size} or more."
                 if can_grow
@@ -258,7 +258,7 @@ def _architecture(config: TrainConfig, base: Pretrained | None, tokenizer: Token
     given = config.model.given()
     if base:
         shape = overridden(base.family, base.config, given, "model.")
-        return replace(shape, vocab_size=max(shape.vocab_size, tokenizer.vocab_size))
+        return replace(shape, vocab_size=max(shape.vocab_size, tokenizer.text_vocab_size))
     if missing := [name for name in ("hidden_size", "layers", "heads") if name not in given]:
         raise StrettoError(f"model.{missing[0]} is not set. Set it, a model preset or model.pretrained.")
     if config.data.new_tokens or config.data.chat_template:  # a preset's size cannot know of these

@@ -45,7 +45,7 @@ class Vocabulary:
     def new_rows(self) -> NewRows:
         """A new token starts as the tokens that spelled it before, or as the end token if it ends turns."""
         size, speller = self.base.config.vocab_size, self.own or self.plain
-        ids = range(min(size, self.plain.vocab_size), self.tokenizer.vocab_size)
+        ids = range(min(size, self.plain.vocab_size), self.tokenizer.text_vocab_size)
         if not ids or self.is_foreign:
             return ()
 
@@ -116,14 +116,15 @@ def closing_id(base: Pretrained, tokenizer: Tokenizer) -> int | None:
 
 
 def start_new_rows(base: Pretrained, new_rows: NewRows, shard: Shard, values: Tensor) -> None:
-    """Overwrite the new tokens' rows, if `values` are of the embedding or the head."""
-    if shard.name not in ("embedding.weight", "head.weight", "head.bias"):
+    """Overwrite the new tokens' rows, if `values` are of an embedding or the head."""
+    if not base.has_token_rows(shard.name):
         return
-    (span,) = shard.spans
+    (share,) = shard.spans
+    span, columns = (range(shard.shape[0]), (slice(share.start, share.stop),)) if shard.dim else (share, ())
     for token, sources in new_rows:
         if token in span and sources:
             rows = base.rows(shard.name, [range(source, source + 1) for source in sources])
-            values.detach()[token - span.start] = rows.mean(0)
+            values.detach()[token - span.start] = rows[:, *columns].mean(0)
 
 
 def _misfit(tokenizer: Tokenizer, own: Tokenizer | None, vocab_size: int | None) -> str | None:

@@ -89,7 +89,7 @@ class Dialect:
 
     @cached_property
     def thought_tags(self) -> tuple[str, str] | None:
-        """What stands around reasoning, if the template has its own tags and writes them only before a call."""
+        """The tags around reasoning, if the template has its own and writes them only before a call."""
         if self._reads_reasoning != (False, True):
             return None
         call, prompt = _in_form({"content": "", "tool_calls": [CALL]}, self._call_form), self._try()
@@ -102,7 +102,7 @@ class Dialect:
 
     @cached_property
     def empty_thought(self) -> str:
-        """What ends a prompt to turn reasoning off, if it is in the template's own tags and in no transcript."""
+        """What ends a prompt to turn reasoning off, if it has no think tags and is in no transcript."""
         try:
             prompt = self.renderer.render([QUESTION], None, prompt=True)
             transcript = self.renderer.render([QUESTION, {"role": "assistant", "content": ANSWER}], None)

@@ -37,6 +37,11 @@ class Tokenizer(ABC):
         return None
 
     @property
+    def text_vocab_size(self) -> int:
+        """The rows that a pretrained model needs for it."""
+        return self.vocab_size
+
+    @property
     @abstractmethod
     def fingerprint(self) -> str:
         """Changes with anything that could change the ids of a record."""
@@ -179,6 +184,11 @@ class HubTokenizer(Tokenizer):
     @property
     def closing_id(self) -> int | None:
         return self.wrapped.init_kwargs.get(_CLOSING)
+
+    @property
+    def text_vocab_size(self) -> int:
+        """A text model may share the tokenizer of a multimodal one, and lack its last token, for images."""
+        return self.vocab_size - (getattr(self.wrapped, "image_token_id", None) == self.vocab_size - 1)
 
     def close_with(self, token: int | None) -> None:
         """Set `closing_id`. It is saved with the tokenizer, so evaluation sees the targets of training."""
