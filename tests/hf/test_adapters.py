@@ -58,7 +58,7 @@ ADAPTERS = {
     "per-layer embeddings": (
         "gemma4",
         {
-            "target_modules": "all-linear",
+            "target_modules": ["q_proj", "v_proj", "per_layer_input_gate", "per_layer_projection"],
             "modules_to_save": ["per_layer_projection_norm", "embed_tokens_per_layer"],
             "trainable_token_indices": {"embed_tokens": TOKENS},
         },
@@ -84,10 +84,32 @@ def make_adapter(base, out, vocab_size=None, **settings):
 def train_on(group, folder, out):
     merged = GPT.from_pretrained(folder, group=group, device=DEVICE)(IDS)
     model = GPT.from_pretrained(folder, group=group, device=DEVICE, merge_adapter=False)
-    step(model, lr=0.3)
+    step(model, 0.3, IDS, LABELS)
     model.save_pretrained(out / "merged")
     model.save_pretrained(out / "next", adapter=True)
     return merged.detach().cpu(), model(IDS).detach().cpu()
+
+
+def test_factors_of_a_matrix_for_all_layers_are_merged_and_kept(ranks, saved, tmp_path):
+    reference = make_adapter(saved("gemma4"), tmp_path / "first", target_modules="all-linear")
+    merged, trained = ranks.run(2, train_on, tmp_path / "first", tmp_path)[0]
+    assert_near(merged, reference(IDS).logits, 1e-4, "merged")
+    assert_near(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "next")(IDS).logits, trained, 1e-4)
+    with pytest.raises(StrettoError, match=r"Move it from lora\.targets to lora\.also_train"):
+        Pretrained(saved("gemma4")).names.targets(["per_layer_model_projection"])
+
+
+@pytest.mark.parametrize(
+    ("name", "whole"),
+    [("gemma4", ["layers.0", "per_layer_model_projection"]), ("qwen3_5", ["layers.0.linear_attn"])],
+)
+def test_parents_with_unusual_tensors_are_trained_whole_in_an_adapter(saved, tmp_path, name, whole):
+    model = GPT.from_pretrained(saved(name))
+    add_lora(model, 2, 4.0, also_train=Pretrained(saved(name)).names.whole(whole))
+    step(model, 0.3, IDS, LABELS)
+    model.save_pretrained(tmp_path, adapter=True)
+    assert_near(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, model(IDS), 1e-4)
+    assert_near(GPT.from_pretrained(tmp_path, merge_adapter=False)(IDS), model(IDS), 1e-4)
 
 
 @pytest.mark.parametrize("case", ADAPTERS)
@@ -179,7 +201,7 @@ def test_chosen_targets_are_the_modules_that_peft_would_choose(saved, tmp_path, 
     listed = LoraConfig(rank=3, targets=targets).listed("targets")
     add_lora(model, 3, 5.0, targets=Pretrained(saved(name)).names.targets(listed), dropout=0.25)
     for _ in range(2):
-        step(model, lr=0.5)
+        step(model, 0.5, IDS, LABELS)
     model.save_pretrained(tmp_path / "ours", adapter=True)
     make_adapter(saved(name), tmp_path / "theirs", target_modules=targets)
     ours, theirs = (peft.load_peft_weights(str(tmp_path / which)) for which in ("ours", "theirs"))

@@ -16,6 +16,7 @@ from stretto.nn import add_lora
 from tests.commands.jobs import QUIET, run
 from tests.hf import wrapped
 from tests.hf.models import IDS, LABELS, edit_config
+from tests.hf.test_families import step
 from tests.hf.wrapped import PROCESSOR, WRAPPED, read_config, read_weights, write_weights
 from tests.ranks import DEVICE, assert_near
 
@@ -26,12 +27,6 @@ pytestmark = pytest.mark.filterwarnings("error:.*adapter keys", "ignore:.*(tie_w
 def published(tmp_path_factory):
     """`published(name)` is a folder to read only."""
     return functools.cache(lambda name: wrapped.save(wrapped.build(name), tmp_path_factory.mktemp(name)))
-
-
-def step(model, lr):
-    model.loss(IDS, LABELS).backward()
-    torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=lr).step()
-    model.zero_grad()
 
 
 def assert_only_text_changed(source, out):
@@ -51,7 +46,7 @@ def test_one_step_matches_transformers_and_leaves_the_rest_untouched(published, 
     expected = reference(input_ids=IDS, labels=LABELS)
     assert_near(model(IDS), expected.logits, 1e-4)
     expected.loss.backward()
-    step(model, lr=1.0)
+    step(model, 1.0, IDS, LABELS)
     model.save_pretrained(tmp_path)
     exported = wrapped.load(tmp_path)
     assert type(exported) is type(reference)
@@ -124,7 +119,7 @@ def train_lora(group, folder, out):
     model = GPT.from_pretrained(folder, group=group, device=DEVICE)
     add_lora(model, 3, 5.0, also_train="decoder.norm", tokens=[int(IDS[0, 2])])
     for _ in range(2):
-        step(model, lr=0.2)
+        step(model, 0.2, IDS, LABELS)
     model.save_pretrained(out / "merged")
     model.save_pretrained(out / "adapter", adapter=True)
     return model(IDS).detach().cpu()
