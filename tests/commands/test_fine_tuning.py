@@ -105,6 +105,8 @@ def test_listed_layers_train_and_resume(tune, template):
     tune("run", *keys)
     assert "esum" in tune("run", *keys, "train.steps=2")
     assert "window=3 would have no effect" in tune("other", *keys, "model.window=3", refused=True)
+
+
 def test_a_token_for_images_that_the_model_lacks_does_not_grow_it(tmp_path):
     base = make_base(tmp_path / "base")
     options = {"extra_special_tokens": {"image_token": "<image>"}}
