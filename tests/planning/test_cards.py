@@ -30,11 +30,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stretto.errors import StrettoError
+from stretto.models.layer_spec import DeltaNetSpec
 from stretto.ops import (
     adamw,
     attention_cuda,
     attention_flex,
     attention_tiles,
+    convolution,
+    delta_rule,
+    delta_rule_cuda,
     dispatch,
     int8,
     matmul,
@@ -44,6 +48,7 @@ from stretto.ops.attention import attention_op
 from stretto.overlap import Packing
 from stretto.planning.hardware import GIB, Hardware
 from stretto.planning.kernels import kernels_of
+from stretto.planning.overrides import with_overrides
 from stretto.planning.plan import make_plan
 from stretto.runtime.private import default_kernel
 from tests.planning.test_plan import job, planned
@@ -74,6 +79,8 @@ CARDS = {
 each_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 # Head sizes: those that flash always trains, those that need "wide", those that need it only for dropout.
 ALWAYS, WIDE, WIDE_DROPOUT, NEVER = (8, 128, 136, 192), (200, 224), (232, 256), (100, 264, 512, 520)
+# For one thread block: the CUDA programming guide's table of compute capabilities. Other cards have 99.
+SHARED_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227}
 CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 
@@ -197,6 +204,22 @@ def test_the_plan_predicts_attentions_kernel(card):
         )  # plain attention needs the host
 
 
+@pytest.mark.parametrize("card", [card for card in CARDS.values() if "triton" in card.can])
+@pytest.mark.parametrize("size", [16, 100, 128, 200, 256, 264, 512])
+def test_flex_attentions_tiles_fit_the_cards_shared_memory(card, size):
+    """That holds what a loop keeps, and what each stage loads. Rows are rounded up to a power of two."""
+    options = attention_flex.kernel_options(size, card.capability)
+    if "fwd_BLOCK_M" not in options:  # torch's own tables list these cards and sizes
+        assert "cudnn" in card.can and size in (128, 256)
+        return
+    rows = [
+        options["fwd_BLOCK_M"] + 2 * options["fwd_BLOCK_N"] * options["fwd_num_stages"],
+        2 * options["bwd_BLOCK_N1"] + 2 * options["bwd_BLOCK_M1"] * options["bwd_num_stages"],
+    ]
+    assert max(rows) * 2 * 2 ** (size - 1).bit_length() < SHARED_KIB.get(card.capability, 99) * 1024
+    assert not any(attention_flex.BLOCK % n for name, n in options.items() if "BLOCK" in name)
+
+
 def test_torchs_selectors_have_the_last_word():
     card, asked = CARDS["H100"], []
 
@@ -260,6 +283,7 @@ def launches_triton():
     calls = [
         (softmax.statistics, x, columns),
         (softmax.gradient_, x, columns, x.logsumexp(1)),
+        (convolution.convolution_op, x[None, :1], columns[None], x[None], x.T.contiguous()),
         (int8.encode, x),
         (int8.decode, packet, 64, torch.float32),
         (int8.decode_sum, packet, 64),
@@ -271,7 +295,7 @@ def launches_triton():
         expected = op(*theirs)
         with mock.patch.object(dispatch, "importlib") as importer:
             kernels = importer.import_module.return_value
-            for name in ("statistics", "gradient_", "encode", "decode", "decode_sum", "step_"):
+            for name in ("statistics", "gradient_", "encode", "decode", "decode_sum", "step_", "forward"):
                 getattr(kernels, name).return_value = expected
             result = op._opoverload.redispatch(CUDA, *ours)
         launched.add(bool(kernels.method_calls))
@@ -290,6 +314,24 @@ def test_triton_compilation_and_accumulation_are_planned_and_run_only_where_they
     if "triton" not in card.can:
         with pytest.raises(StrettoError, match=r"capability 8\.0.* set train\.compile=false"):
             planned("train.compile=true", card.hardware)
+
+
+@each_card
+def test_the_delta_rule_is_fused_where_triton_and_bf16_are(card):
+    config, facts = job("")
+    shape = facts.blueprint.architecture
+
+    def path(size, *overrides):
+        layers = [replace(shape.layer(0), mixer=DeltaNetSpec(2, 4, size, 128)), shape.layer(0)]
+        model = replace(facts, blueprint=replace(facts.blueprint, architecture=shape.with_layers(layers)))
+        with mock.patch.object(delta_rule_cuda, "_INSTALLED", True):
+            plan = make_plan(with_overrides(config, overrides), model, card.hardware)
+        assert plan.fused_delta_rule in plan.fast_paths
+        return plan.fused_delta_rule
+
+    assert bool(path(128)) == ({"triton", "bf16"} <= card.can)
+    assert not path(24) and not path(128, "train.precision=fp32") and not path(128, path(128).override)
+    assert "fused delta rule" not in [each.name for each in planned("", card.hardware).fast_paths]
 
 
 def test_the_plain_kernels_never_make_the_host_wait_for_the_gpu():
@@ -320,10 +362,19 @@ def test_the_overrides_reach_the_kernels_and_end_with_their_block():
     def in_use():
         with mock.patch.object(attention_cuda, "kernel_of", return_value=None) as asked:
             attention_op._opoverload.redispatch(CUDA, q, q, q, slice.offsets, slice.bounds, 0, 0.0)
-        found = {"fused_attention": asked.called, "triton": launches_triton()}
+        with mock.patch.object(delta_rule_cuda, "is_fused", return_value=False) as asked_fla:
+            state, gates = torch.zeros(1, 1, 8, 8), [q[None, ..., 0] / 2] * 2
+            delta_rule.rule_op._opoverload.redispatch(
+                CUDA, state, slice.positions[None], *[q[None]] * 3, *gates
+            )
+        found = {
+            "fused_attention": asked.called,
+            "fused_delta_rule": asked_fla.called,
+            "triton": launches_triton(),
+        }
         return {key for key, on in (found | {"matmul_accumulation": adds_in_the_matmul()}).items() if on}
 
-    keys = {"fused_attention", "triton", "matmul_accumulation"}
+    keys = {"fused_attention", "fused_delta_rule", "triton", "matmul_accumulation"}
     with pretending(card):
         for key in keys:
             with kernels_of(planned(f"train.{key}=false", card.hardware)):

@@ -20,7 +20,8 @@ class KernelConfig(PrecisionConfig):
     fused_attention: bool = option(True, "use flash, cuDNN or FlexAttention, where there is a kernel")
     fused_norm: bool = option(True, "use torch's kernels for LayerNorm and RMSNorm, not their formulas")
     fused_head: bool = option(True, "make the logits and the loss one chunk of tokens at a time")
-    triton: bool = option(True, "use Stretto's Triton kernels for AdamW, the loss and the int8 wire")
+    fused_delta_rule: bool = option(True, "use flash-linear-attention for DeltaNet layers, on a GPU")
+    triton: bool = option(True, "use Stretto's Triton kernels for AdamW, the loss, convolutions and int8")
 
 
 @dataclass

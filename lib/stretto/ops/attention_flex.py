@@ -19,6 +19,11 @@ from stretto.runtime.private import compiler_settings, expect_other_sizes
 
 BLOCK = 128  # queries and keys in a block of the mask
 HEAD_SIZES = range(16, 513)
+# By the widest head that they serve: queries, keys, warps and stages.
+_FORWARD_TILES = {128: (64, 64, 4, 2), 256: (64, 32, 4, 2), 512: (32, 32, 4, 1)}
+_ROOMY_FORWARD_TILE = (64, 32, 8, 2)
+# Likewise: the tokens in a step of the loop, those whose gradients it sums, warps and stages.
+_BACKWARD_TILES = {128: (32, 64, 4, 2), 256: (32, 32, 4, 1), 512: (16, 16, 4, 1)}
 
 
 def visible_keys(offsets: Tensor, n: int, m: int, window: int) -> tuple[Tensor, Tensor]:
@@ -52,7 +57,23 @@ def block_tables(first: Tensor, last: Tensor, m: int) -> list[Tensor]:
 
 def kernel_options(head_size: int, capability: tuple[int, int]) -> dict[str, Any]:
     """Tiles that fit in the card's shared memory. For wide heads, torch's defaults do not on every card."""
-    return {"BACKEND": "TRITON"}
+    options: dict[str, Any] = {"BACKEND": "TRITON"}  # and never the kernel for decoding
+    is_roomy = capability[0] in (9, 10)  # 227 KiB; no card from Ampere on has less than 99
+    if is_roomy and head_size in (64, 128, 256):  # torch has tuned these
+        return options
+    width = next(width for width in _FORWARD_TILES if head_size <= width)
+    forward = _ROOMY_FORWARD_TILE if is_roomy and width == 512 else _FORWARD_TILES[width]
+    inner, outer, warps, stages = _BACKWARD_TILES[width]
+    return options | {
+        **{
+            f"fwd_{name}": n
+            for name, n in zip(("BLOCK_M", "BLOCK_N", "num_warps", "num_stages"), forward, strict=True)
+        },
+        **dict.fromkeys(("bwd_BLOCK_M1", "bwd_BLOCK_N2"), inner),
+        **dict.fromkeys(("bwd_BLOCK_N1", "bwd_BLOCK_M2"), outer),
+        "bwd_num_warps": warps,
+        "bwd_num_stages": stages,
+    }
 
 
 def _attend(

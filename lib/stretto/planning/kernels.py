@@ -6,10 +6,19 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 import torch
 
 from stretto.config.execution import KernelConfig
-from stretto.ops import adamw, attention, cross_entropy, int8, matmul, norm, softmax
+from stretto.ops import adamw, attention, convolution, cross_entropy, delta_rule, int8, matmul, norm, softmax
 from stretto.planning.plan import Plan
 
-TRITON_OPS = (adamw.step_op, softmax.statistics, softmax.gradient_, int8.encode, int8.decode, int8.decode_sum)
+TRITON_OPS = (
+    adamw.step_op,
+    softmax.statistics,
+    softmax.gradient_,
+    convolution.convolution_op,
+    convolution.backward_op,
+    int8.encode,
+    int8.decode,
+    int8.decode_sum,
+)
 
 
 def kernels_of(plan: Plan) -> AbstractContextManager[None]:
@@ -24,7 +33,11 @@ def plain_kernels(plan: Plan) -> AbstractContextManager[None]:
     """Within `kernels_of(plan)`, also turn off the fused kernels that the plan has on."""
     # Those that are off already count as allowed, because torch warns if one is turned off twice.
     allowed = KernelConfig(
-        fused_attention=not plan.fused_attention, fused_norm=False, fused_head=False, triton=not plan.triton
+        fused_attention=not plan.fused_attention,
+        fused_norm=False,
+        fused_head=False,
+        fused_delta_rule=not plan.fused_delta_rule,
+        triton=not plan.triton,
     )
     return _only(plan.hardware.device, allowed, True)
 
@@ -39,6 +52,8 @@ def _only(device: str, allowed: Plan | KernelConfig, accumulation: bool) -> Iter
     plain = [] if allowed.fused_attention else [attention.attention_op, attention.backward_op]
     if device == "cuda" and not allowed.triton:
         plain += TRITON_OPS
+    if device == "cuda" and not allowed.fused_delta_rule:
+        plain += [delta_rule.rule_op, delta_rule.backward_op]
     if device == "cuda" and not accumulation:
         plain.append(matmul.add_wide_product_)
     with ExitStack() as stack:

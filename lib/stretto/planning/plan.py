@@ -1,6 +1,6 @@
 """The resolved job: its layout, its sizes, and each fast path as on, or off with its reason."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from stretto.config import TrainConfig
 from stretto.data import split_into_micro_batches
 from stretto.errors import StrettoError
+from stretto.models.layer_spec import DeltaNetSpec
 from stretto.ops.attention_cuda import kernel_for
+from stretto.ops.delta_rule_cuda import why_not_fused
 from stretto.ops.dispatch import why_no_triton
 from stretto.ops.matmul import accumulates_in_matmul
 from stretto.planning.facts import ModelFacts
@@ -28,6 +30,7 @@ class FastPath:
     name: str
     override: str  # that turns it off, as a user types it
     off_because: str | None
+    applies: bool = True  # False if the model has no layer that could use it
 
     def __bool__(self) -> bool:
         return self.off_because is None
@@ -56,6 +59,7 @@ class Plan:
     fused_attention: FastPath
     fused_norm: FastPath
     fused_head: FastPath
+    fused_delta_rule: FastPath
     triton: FastPath
     matmul_accumulation: FastPath  # a matmul adds a weight's gradient straight to its fp32 sum
     deferred_gradients: FastPath  # weight gradients are queued: behind exchanges, or else after their step
@@ -76,7 +80,7 @@ class Plan:
 
     @property
     def fast_paths(self) -> list[FastPath]:
-        return [value for value in vars(self).values() if isinstance(value, FastPath)]
+        return [value for value in vars(self).values() if isinstance(value, FastPath) and value.applies]
 
 
 def make_plan(config: TrainConfig, model: ModelFacts, hardware: Hardware, rates: Rates | None = None) -> Plan:
@@ -150,6 +154,9 @@ def outline(config: TrainConfig, model: ModelFacts, hardware: Hardware, layout: 
         fused_attention=attention,
         fused_norm=path("fused norm", "train.fused_norm"),
         fused_head=path("fused head", "train.fused_head"),
+        fused_delta_rule=_fused_delta_rule(
+            path("fused delta rule", "train.fused_delta_rule", on_cpu), dtype, model, hardware
+        ),
         triton=path(
             "Triton kernels", "train.triton", on_cpu, why_no_triton(capability, hardware.missing_tool)
         ),
@@ -277,6 +284,17 @@ def _why_no_kernel(precision: str, size: int, capped: bool, drops: bool, hardwar
         if not kernel(flash=hardware.flash, tool=hardware.missing_tool):
             return f"FlexAttention, for {heads}, needs {hardware.missing_tool}"
     return None
+
+
+def _fused_delta_rule(path: FastPath, dtype: torch.dtype, model: ModelFacts, hardware: Hardware) -> FastPath:
+    """A user's class may have such layers unseen. Its `path` stays on, and the op itself decides."""
+    mixers = (layer.mixer for layer in model.blueprint.architecture.all_layers())
+    sizes = sorted(
+        {(mixer.key_size, mixer.value_size) for mixer in mixers if isinstance(mixer, DeltaNetSpec)}
+    )
+    machine = hardware.capability or (0, 0), hardware.missing_tool
+    reasons = (path.off_because, *(why_not_fused(dtype, *each, *machine) for each in sizes))
+    return replace(path, off_because=next(filter(None, reasons), None), applies=bool(sizes))
 
 
 def _reason(applies: bool, text: str) -> str | None:
