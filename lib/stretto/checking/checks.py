@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from stretto.checking import attention, kernels, steps, transfers
+from stretto.checking import attention, kernels, recurrence, steps, transfers
 from stretto.checking.bench import Bench, Finding
 from stretto.checking.job import Job
+from stretto.models.layer_spec import AttentionSpec
 from stretto.overlap.pipeline import units_of
 from stretto.planning.plan import FastPath, Plan
 
@@ -51,6 +52,15 @@ def _accumulation(plan: Plan) -> FastPath | Switch:
     return plan.matmul_accumulation if plan.hardware.device == "cuda" else Switch()
 
 
+def _delta_rule(plan: Plan) -> FastPath | Switch:
+    """On a CPU it runs in chunks, which no key turns off."""
+    return _with_delta_net(plan, plan.fused_delta_rule if plan.hardware.device == "cuda" else Switch())
+
+
+def _with_delta_net(plan: Plan, switch: FastPath | Switch) -> FastPath | Switch:
+    return switch if plan.fused_delta_rule.applies else Switch(off_because="no DeltaNet layers")
+
+
 def _several_ranks(plan: Plan) -> Switch:
     return _unless(plan.hardware.ranks > 1, "one rank")
 
@@ -61,6 +71,15 @@ def _side_stream(plan: Plan) -> FastPath | Switch:
         return plan.exchange_overlap
     reason = "parallel.tp=1 and one replica" if plan.pp > 1 else "one rank"
     return _unless(plan.replicas > 1, reason, "parallel.slices=1")
+
+
+def _exchanges(plan: Plan) -> FastPath | Switch:
+    return plan.exchange_overlap or _unless(plan.tp > 1, "parallel.tp=1")
+
+
+def _sums_over_ranks(job: Job) -> bool:
+    whole_norms = any(spec.qk_norm == "whole" for spec in job.mixers(AttentionSpec))
+    return whole_norms or any(layer.embedding_size for layer in job.shape.all_layers())
 
 
 def _pipeline(plan: Plan) -> Switch:
@@ -121,19 +140,29 @@ def _to_stage(zero: int, plan: Plan) -> str:
 
 
 _fused = attrgetter("fused_attention")
+_FLEX = 3  # patience, since FlexAttention may have to be compiled
 _LINKED = ("collectives",)
 
 KERNELS = (
-    Check("attention: whole rows", attention.whole_rows, _fused),
-    Check("attention: packed", attention.packed, _fused),
+    Check("attention: whole rows", attention.whole_rows, _fused, patience=_FLEX),
+    Check("attention: packed", attention.packed, _fused, patience=_FLEX),
     Check(
         "attention: continuing slice",
         attention.continuing,
         _fused,
         lambda job: job.plan.tp > 1 or job.plan.slices > 1,
+        patience=_FLEX,
     ),
-    Check("attention: window", attention.windowed, _fused, lambda job: job.shape.window),
+    Check(
+        "attention: window",
+        attention.windowed,
+        _fused,
+        lambda job: any(spec.window for spec in job.mixers(AttentionSpec)),
+        patience=_FLEX,
+    ),
     Check("attention: dropout", attention.dropped, _fused, lambda job: job.shape.attention_dropout),
+    Check("delta rule", recurrence.rule, _delta_rule, patience=5),  # its library tunes each kernel
+    Check("convolution", recurrence.convolution, lambda plan: _with_delta_net(plan, _triton(plan))),
     # On a GPU it is torch's own, and so its own reference.
     Check("matmul", kernels.matmul, used=lambda job: job.hardware.device != "cuda"),
     Check("matmul: fp32 sum", kernels.accumulation, _accumulation),
@@ -150,6 +179,7 @@ TRANSFERS = (
     Check("collectives", transfers.collectives, _several_ranks, patience=2),
     Check("bus rates", transfers.rates, used=lambda job: False, needs=_LINKED),
     Check("side stream", transfers.side_stream, _side_stream, lambda job: job.plan.tp > 1, _LINKED),
+    Check("sum within a sublayer", transfers.inner_sums, _exchanges, _sums_over_ranks, _LINKED),
     Check("int8: wire", transfers.int8_wire, _int8_wire, needs=_LINKED),
     Check("pipeline: messages", transfers.messages, _pipeline, needs=_LINKED, patience=2),
     Check("pipeline: half exchanges", transfers.stage_borders, _stage_borders, needs=_LINKED),
@@ -183,6 +213,7 @@ _WITHIN_STAGE_0: dict[str, SwitchOf] = {
     "fused attention": _fused,
     "fused norm": attrgetter("fused_norm"),
     "fused head": attrgetter("fused_head"),
+    "fused delta rule": lambda plan: _with_delta_net(plan, plan.fused_delta_rule),
     "Triton kernels": attrgetter("triton"),
     "in-matmul accumulation": attrgetter("matmul_accumulation"),
     "recomputation": _recomputation,

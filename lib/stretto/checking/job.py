@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from stretto.checking.narrowing import narrower, without_relu
 from stretto.comm.mesh import count_replicas
 from stretto.config import TrainConfig
 from stretto.data import split_into_micro_batches
@@ -47,7 +48,10 @@ class Budget:
 
 @dataclass(frozen=True)
 class Sample:
-    """Two blocks of built-in layers, or a sublayer for each rank of a pipeline, and their micro-batch."""
+    """A few built-in blocks and their micro-batch.
+
+    There are two, or one of each kind that the model has, or a sublayer for each rank of a pipeline.
+    """
 
     blueprint: Blueprint
     rows: int
@@ -58,17 +62,11 @@ class Sample:
         """It has the job's own widths and micro-batch if they fit. The run then reuses what is compiled."""
         shape = blueprint.architecture
         no_dropout: dict[str, Any] = dict.fromkeys(FREE_OF_WEIGHTS, 0.0)
-        shape = replace(
-            shape,
-            layers=max(min(shape.layers, BLOCKS), _fewest_blocks(shape, plan)),
-            vocab_size=min(shape.vocab_size, VOCABULARY),
-            **no_dropout,
-        )
+        shape = without_relu(shape.shrunk(max(min(shape.layers, BLOCKS), _fewest_blocks(shape, plan))))
+        shape = replace(shape, vocab_size=min(shape.vocab_size, VOCABULARY), **no_dropout)
         assert config.data.seq_len
         length = max(config.data.seq_len, SHORTEST)
         shape = replace(shape, max_positions=max(shape.max_positions, length))
-        if shape.activation == "relu":  # at its kink, honest rounding switches a gradient on or off
-            shape = replace(shape, activation="gelu")
         sample = cls(Blueprint(shape, lora=_lora_of_sample(blueprint, shape)), plan.micro_batch, length)
         while (smaller := sample._cut_down(plan, budget)) != sample:
             sample = smaller
@@ -93,13 +91,13 @@ class Sample:
         work = flops_per_token(facts, self.length) / 6 * self.rows * self.length / plan.tp
         if state + activations <= budget.memory and work <= budget.work:
             return self
-        if shape.layers > (fewest := _fewest_blocks(shape, plan)):
-            return self._with(replace(shape, layers=fewest))
+        if (fewer := shape.shrunk(_fewest_blocks(shape, plan))).layers < shape.layers:
+            return self._with(fewer)
         if state < 0.8 * budget.memory and self.rows > 1:
             return replace(self, rows=self.rows // 2)
         if state < 0.8 * budget.memory and self.length >= 2 * SHORTEST:
             return replace(self, length=self.length // 2)
-        return self._with(_narrower(shape))
+        return self._with(narrower(shape))
 
     def _with(self, shape: GPTConfig) -> "Sample":
         return replace(self, blueprint=replace(self.blueprint, architecture=shape))
@@ -116,17 +114,6 @@ def _lora_of_sample(blueprint: Blueprint, shape: GPTConfig) -> Lora | None:
     targets = {re.sub(r"^.*?\b\d+\.", "", name): size for name, size in (lora.targets or {}).items()}
     tokens = (1, shape.vocab_size - 1) if lora.tokens else ()
     return Lora(lora.rank, lora.alpha, targets=None if blueprint.target else targets or None, tokens=tokens)
-
-
-def _narrower(shape: GPTConfig) -> GPTConfig:
-    """Half the feed-forward's width, or half the heads. The stream and each head keep their widths."""
-    assert shape.ffn_size and shape.kv_heads and shape.head_size
-    if shape.ffn_size > shape.heads * shape.head_size:
-        return replace(shape, ffn_size=shape.ffn_size // 2)
-    if shape.kv_heads == 1:
-        return replace(shape, heads=max(shape.heads // 2, 1))
-    kv_heads = shape.kv_heads // 2
-    return replace(shape, heads=shape.heads // shape.kv_heads * kv_heads, kv_heads=kv_heads)
 
 
 def _with_short_schedule(config: TrainConfig, hardware: Hardware) -> TrainConfig:
@@ -228,6 +215,11 @@ class Job:
     @property
     def shape(self) -> GPTConfig:
         return self.facts.blueprint.architecture
+
+    def mixers[Kind](self, kind: type[Kind]) -> list[Kind]:
+        """The model's different mixers of that kind."""
+        mixers = dict.fromkeys(layer.mixer for layer in self.shape.all_layers())
+        return [mixer for mixer in mixers if isinstance(mixer, kind)]
 
     def having(self, overrides: Iterable[str]) -> "Job":
         """The job that a user gets by adding these to the command line."""

@@ -18,6 +18,7 @@ from stretto.checking.tolerance import (
     compare_all,
     compare_functions,
     differentiate,
+    telling_cap,
     wider,
 )
 from stretto.ops import fp8, int8, norm, softmax
@@ -74,15 +75,16 @@ def _linear_layer(bench: Bench, std: float | None = None) -> tuple[Results, Tens
 def normalisation(bench: Bench) -> Iterator[Difference]:
     shape, tokens = bench.job.shape, bench.length + ODD
     centered, width = shape.norm == "layer", shape.hidden_size
-    inputs = {"x": bench.random(tokens, width), "weight": 1 + bench.random(width, std=0.2)}
+    inputs = {"x": bench.random(tokens, width), "weight": bench.random(width, std=0.2)}
+    inputs["weight"] += not shape.zero_centered
     if centered:
         inputs["bias"] = bench.random(width)
 
     def fast(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return norm.norm(x, weight, bias, shape.norm_eps, centered)
+        return norm.norm(x, weight, bias, shape.norm_eps, centered, shape.zero_centered)
 
     def reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return norm.reference(x, weight, bias, shape.norm_eps, centered)
+        return norm.reference(x, norm.gain(weight, shape.zero_centered), bias, shape.norm_eps, centered)
 
     yield from compare_functions(fast, reference, inputs, bench.random(tokens, width))
 
@@ -119,30 +121,39 @@ def _adamw_step(
 
 
 def softmax_statistics(bench: Bench) -> Iterator[Difference]:
-    logits, columns = _logits(bench)
-    log_sums, picked = softmax.statistics(logits, columns)
+    logits, columns, cap = _logits(bench)
+    log_sums, picked = softmax.statistics(logits, columns, cap)
+    plain, exact = (_capped(logits.to(dtype), cap) for dtype in (torch.float32, torch.float64))
     floor, here = FLOORS[torch.float32], columns >= 0
-    yield from compare(
-        "log-sum-exp", log_sums, logits.float().logsumexp(1), logits.double().logsumexp(1), floor
-    )
-    expected = logits.gather(1, columns.clamp(min=0)[:, None])[:, 0].float().where(here, -99)
+    yield from compare("log-sum-exp", log_sums, plain.logsumexp(1), exact.logsumexp(1), floor)
+    expected = plain.gather(1, columns.clamp(min=0)[:, None])[:, 0].where(here, -99)
     yield from compare("target's logit", picked.nan_to_num(math.nan, neginf=-99), expected, expected, floor)
 
 
 def softmax_gradient(bench: Bench) -> Iterator[Difference]:
-    logits, columns = _logits(bench)
+    logits, columns, cap = _logits(bench)
     found = logits.clone()
-    softmax.gradient_(found, columns, logits.float().logsumexp(1))
+    softmax.gradient_(found, columns, _capped(logits.float(), cap).logsumexp(1), cap)
     is_target = torch.arange(logits.shape[1], device=bench.device) == columns[:, None]
-    plain, exact = (logits.to(x).softmax(1) - is_target.to(x) for x in (bench.dtype, wider(bench.dtype)))
+
+    def gradient(x: Tensor) -> Tensor:
+        slope = (x / cap).cosh() ** -2 if cap else 1
+        return (_capped(x, cap).softmax(1) - is_target.to(x)) * slope
+
+    plain, exact = (gradient(logits.to(dtype)) for dtype in (bench.dtype, wider(bench.dtype)))
     yield from compare("gradient of the logits", found, plain, exact, FLOORS[bench.dtype])
 
 
-def _logits(bench: Bench) -> tuple[Tensor, Tensor]:
-    """Peaked logits that end in padding, and each row's target, of which half lie on other ranks."""
+def _capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits.where(logits.isneginf(), softmax.capped(logits, cap))
+
+
+def _logits(bench: Bench) -> tuple[Tensor, Tensor, float | None]:
+    """Peaked logits that end in padding, each row's target, of which half lie on other ranks, and a cap."""
     rows, vocabulary = bench.job.budget.tokens // 16 + ODD, _local_vocabulary(bench)
     logits = F.pad(bench.random(rows, vocabulary, std=3.0), (0, -vocabulary % 64), value=-math.inf)
-    return logits, torch.randint(-vocabulary, vocabulary, (rows,), device=bench.device).clamp(min=-1)
+    columns = torch.randint(-vocabulary, vocabulary, (rows,), device=bench.device).clamp(min=-1)
+    return logits, columns, telling_cap(bench.job.shape.logit_cap)
 
 
 def _local_vocabulary(bench: Bench) -> int:
@@ -161,15 +172,16 @@ def head(bench: Bench) -> Iterator[Difference]:
         inputs["bias"] = bench.random(vocabulary)
     targets = torch.randint(-vocabulary // 4, vocabulary, (tokens,), device=bench.device)
     targets = targets.where(targets >= 0, -100)
-    scale = torch.tensor(1 / tokens, device=bench.device)
+    scale, cap = torch.tensor(1 / tokens, device=bench.device), telling_cap(bench.job.shape.logit_cap)
 
     def fast(
         x: Tensor, weight: Tensor, bias: Tensor | None = None, into: GradientSum | None = None
     ) -> Tensor:
-        return linear_cross_entropy(x, weight, bias, targets, 0, None, into)
+        return linear_cross_entropy(x, weight, bias, targets, 0, None, into, cap=cap)
 
     def reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.cross_entropy(F.linear(x, weight, bias).to(softmax.wide(x.dtype)), targets, reduction="sum")
+        logits = F.linear(x, weight, bias).to(softmax.wide(x.dtype))
+        return F.cross_entropy(softmax.capped(logits, cap), targets, reduction="sum")
 
     total = torch.zeros_like(inputs["weight"], dtype=torch.float32)
     by_autograd = differentiate(fast, inputs, scale, bench.dtype)

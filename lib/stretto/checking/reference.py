@@ -5,6 +5,7 @@ That route is eager autograd on one row at a time, with one slice, blocking coll
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from stretto.checking.bench import Bench
 from stretto.checking.tolerance import Results, wider
 from stretto.data import Batch
 from stretto.hf import GPT
+from stretto.models.layer_spec import AttentionSpec
 from stretto.models.pipeline import parts_of
 from stretto.nn import Shard, materialize, shards
 from stretto.nn.vocabulary import IGNORED
@@ -98,9 +100,26 @@ class Reference:
             if "lora_b" in shard.name and (lora := self.bench.job.sample.blueprint.lora):
                 std *= lora.rank / lora.alpha
             replace(shard, std=std).draw(drawn, self.bench.seed)
-            is_gain = not is_matrix and shard.name.endswith("weight")
-            self.weights[name] = drawn.add_(is_gain).to(self.bench.dtype)
+            if not is_matrix and shard.name.endswith("weight"):
+                drawn = (drawn + 1) * self._usual_gain(shard.name) - int(shard.name in self._zero_centered)
+            self.weights[name] = drawn.to(self.bench.dtype)
         values.copy_(self.weights[name])
+
+    def _usual_gain(self, name: str) -> float:
+        """Where scores have a large scale, normed queries shrink as a trained model's do.
+
+        Otherwise each softmax would pick one key, and rounding would decide which.
+        """
+        if not name.endswith("query_norm.weight"):
+            return 1.0
+        specs = self.bench.job.mixers(AttentionSpec)
+        return min([1.0, *(spec.head_size**-0.5 / spec.scale for spec in specs if spec.scale)])
+
+    @cached_property
+    def _zero_centered(self) -> set[str]:
+        """The names of the weights to which a norm adds 1."""
+        modules = build_sample(self.bench).named_modules()
+        return {f"{name}.weight" for name, module in modules if getattr(module, "zero_centered", False)}
 
     def _run(self, dtype: torch.dtype, **options: Any) -> Results:
         model = build_sample(self.bench, slices=1, **options).to(dtype)

@@ -83,6 +83,7 @@ def _job(job: Job) -> dict[str, str]:
     shapes = [
         f"{each.layers} x width {each.hidden_size}, {each.heads} heads ({each.kv_heads} KV) "
         f"of {each.head_size}, feed-forward {each.ffn_size}, vocabulary {each.vocab_size}"
+        + (f", {kinds} kinds of layer" if (kinds := len(set(each.all_layers()))) > 1 else "")
         for each in (job.shape, sample.blueprint.architecture)
     ]
     kind = (f", LoRA of rank {lora}" if lora else "") + ("" if job.facts.builtin else ", own class")

@@ -37,6 +37,11 @@ def worst(*differences: Difference) -> Difference:
     return max(differences, key=lambda difference: difference.ratio)
 
 
+def telling_cap(cap: float | None) -> float | None:
+    """A soft cap low enough to change ordinary values. A kernel could ignore a cap of 50 and pass."""
+    return cap and min(cap, 2.0)
+
+
 def wider(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float32 else torch.float32
 

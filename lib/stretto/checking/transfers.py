@@ -127,6 +127,13 @@ def int8_wire(bench: Bench) -> Iterator[Difference]:
     yield from _exchanges(bench, "int8", background=bool(bench.job.plan.exchange_overlap))
 
 
+def inner_sums(bench: Bench) -> Iterator[Difference]:
+    """A norm across the ranks' features sends one or two fp32 numbers a token, always on the exact wire."""
+    for width in (1, 2):
+        background = bool(bench.job.plan.exchange_overlap)
+        yield from _exchanges(bench, "exact", background, width=width, dtype=torch.float32)
+
+
 def stage_borders(bench: Bench) -> Iterator[Difference]:
     plan = bench.job.plan
     halves = Halves(scatters=True, gathers=False), Halves(scatters=False, gathers=True)
@@ -135,11 +142,18 @@ def stage_borders(bench: Bench) -> Iterator[Difference]:
 
 @torch.no_grad()
 def _exchanges(
-    bench: Bench, wire: str, background: bool, pieces: Sequence[Halves] = (BOTH,)
+    bench: Bench,
+    wire: str,
+    background: bool,
+    pieces: Sequence[Halves] = (BOTH,),
+    width: int | None = None,
+    dtype: torch.dtype | None = None,
 ) -> list[Difference]:
     """Several late exchanges at once, in the tensor-parallel group or else among the replicas."""
-    group, dtype = Group(bench.mesh.tp_group or bench.mesh.dp_group), bench.dtype
-    values = _common_values(bench, round_up(bench.length, group.size), bench.job.shape.hidden_size) - 0.5
+    group, dtype = Group(bench.mesh.tp_group or bench.mesh.dp_group), dtype or bench.dtype
+    values = (
+        _common_values(bench, round_up(bench.length, group.size), width or bench.job.shape.hidden_size) - 0.5
+    )
 
     def term(exchange: int, rank: int) -> Tensor:
         return values.roll(exchange + IN_FLIGHT * rank).to(dtype)
