@@ -1,6 +1,6 @@
 """Whether the planner's word on memory holds under a real cap, and how long a large dry run takes.
 
-caps:     stretto.train on two CPU ranks with no layout keys, each under `ulimit -d`, beside plain replicas.
+caps:     stretto.train on two CPU ranks, each under `ulimit -d`, in the chosen layout and as plain replicas.
           Where it says that the job does not fit, its first advice that needs no more ranks is followed.
 dry-run:  the whole command for a config.json of Llama 3.1 405B's shape, on 1,024 described GPUs.
 
@@ -30,6 +30,7 @@ JOBS = {
     "long": f"{LLAMA} model.hidden_size=256 model.ffn_size=2048 model.layers=12 data.seq_len=4096 "
     "train.global_batch=2",
 }
+JOBS["zero-3"] = f"{JOBS['wide']} parallel.zero=3"
 REPLICAS = "parallel.tp=1 parallel.pp=1 parallel.zero=1 train.recompute=none"
 LLAMA_405B = {
     "model_type": "llama",
@@ -101,7 +102,8 @@ def caps(options: argparse.Namespace) -> str:
         for cap in options.caps:
             if advice := add(job, cap, "none", "").advice:
                 add(job, cap, f"as advised: {advice}", advice)
-        add(job, min(options.caps), "replicas", REPLICAS)
+        if "parallel." not in JOBS[job]:
+            add(job, min(options.caps), "replicas", REPLICAS)
     return table(["job", "cap, GiB", "layout keys", "layout", "estimate", "said to fit", "result"], rows)
 
 

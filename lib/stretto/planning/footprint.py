@@ -101,7 +101,11 @@ def step_values(shape: GPTConfig, plan: "Plan", recompute: str, attends: bool, f
 
 def backward_values(shape: GPTConfig, plan: "Plan") -> float:
     """The most that one step's backward adds for each token: gradients, and whatever it recomputes."""
-    return block_values(shape, plan, "none") * (0.75 if plan.recompute in ("cheap", "full") else 0.5)
+    steps = [(True, False), (False, True)] if shape.block == "sequential" else [(True, True)]
+    again = (
+        step_values(shape, plan, "none", *s) - step_values(shape, plan, plan.recompute, *s) for s in steps
+    )
+    return block_values(shape, plan, "none") / 2 + max(again)
 
 
 def attention_workspace(shape: GPTConfig, plan: "Plan", queries: np.ndarray, keys: np.ndarray) -> np.ndarray:

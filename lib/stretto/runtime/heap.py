@@ -1,7 +1,36 @@
-"""Keeps Python's garbage collector from stalling a job."""
+"""How a process treats memory that it no longer uses: Python's garbage, and the gaps in glibc's heap."""
 
+import ctypes
 import gc
+import platform
 from collections.abc import Iterator
+
+from stretto.runtime.host_limits import room_for_tensors
+
+GAPS = 3  # bytes that a heap may lose for each byte of tensors that come and go; half of that was seen
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+
+
+def keep_freed_memory(keeps: bool) -> None:
+    """Whether a CPU's tensors lie in the heap, or each has pages of its own that go back to the system.
+
+    The heap is faster, because a pass need not fault its activations in again. But it grows far beyond the
+    live tensors: small blocks settle between them, and an aligned block does not fit its own kind's gap.
+    """
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2**30 if keeps else 2**22)
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**25 if keeps else 2**17)
+
+
+def suit_heap_to(peak: float, passing: float) -> None:
+    """For a job whose tensors take `peak` bytes, of which `passing` come and go in each step."""
+    keep_freed_memory(peak + GAPS * passing <= room_for_tensors())
+
+
+def trim() -> None:
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def with_short_collections(steps: Iterator[int]) -> Iterator[int]:

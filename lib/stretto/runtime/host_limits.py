@@ -7,8 +7,12 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 PROCESS = 2**29  # bytes that Python and its libraries take in each rank, besides tensors
-THREADS = 2**28  # the stacks of threads that a job has yet to start, which only a process's cap counts
+# A process's cap also counts what is mapped and never used: for each thread a stack, and an arena of glibc's.
+THREADS = 30  # that a job has yet to start, beside those that compute
+STACK, ARENA = 2**23, 2**26
 CONTROL_GROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -37,9 +41,11 @@ def _group_caps() -> Iterator[int]:
 
 def _room_under_process_caps() -> Iterator[int]:
     """Those of `ulimit -d` and `ulimit -v`. They count what is mapped, whether or not it is used."""
-    for kind, field in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
+    threads = THREADS + 2 * torch.get_num_threads()
+    caps = (resource.RLIMIT_DATA, "VmData", STACK), (resource.RLIMIT_AS, "VmSize", STACK + ARENA)
+    for kind, field, for_thread in caps:
         cap, _ = resource.getrlimit(kind)
         if cap != resource.RLIM_INFINITY:
             mapped = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
             assert mapped
-            yield cap - 1024 * int(mapped[1]) - THREADS
+            yield cap - 1024 * int(mapped[1]) - threads * for_thread

@@ -1,9 +1,7 @@
 """Joining the ranks that a launcher started, each on its own device."""
 
-import ctypes
 import gc
 import os
-import platform
 import sys
 import threading
 import time
@@ -16,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from stretto.errors import StrettoError
+from stretto.runtime import heap
 from stretto.runtime.cuda import count_gpus, start_gpu
 from stretto.runtime.faults import abort
 
@@ -44,8 +43,8 @@ def choose_device(name: str) -> torch.device:
 def joined(device_name: str, seconds: float) -> Iterator[None]:
     """Be in the launcher's world. One process, or a world that the caller has set up, is left as it is."""
     device, timeout = choose_device(device_name), timedelta(seconds=seconds)
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        _keep_freed_memory()
+    if device.type == "cpu":
+        heap.keep_freed_memory(True)
     if dist.is_initialized() or "WORLD_SIZE" not in os.environ:
         yield
         return
@@ -77,15 +76,7 @@ def _clear_previous_job() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()  # the peak is reported, and decides whether graphs have room
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def _keep_freed_memory() -> None:
-    """glibc would return a pass's activations to the system, and the next pass would fault them in again."""
-    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-    for option, size in ((trim_threshold, 1 << 30), (mmap_threshold, 1 << 25)):
-        ctypes.CDLL(None).mallopt(option, size)
+    heap.trim()
 
 
 def _name_attempt(store: dist.Store, rank: int, world: int) -> str:

@@ -14,7 +14,7 @@ from stretto.config import TrainConfig
 from stretto.data import Loader, Rows, Tokenizer
 from stretto.errors import StrettoError
 from stretto.planning.blueprint import Blueprint
-from stretto.planning.estimate import fits_whole, flops_per_token
+from stretto.planning.estimate import fits_whole, flops_per_token, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import Hardware
 from stretto.planning.kernels import kernels_of
@@ -25,7 +25,7 @@ from stretto.planning.search import Choice, choose_in
 from stretto.planning.space import Space
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
-from stretto.runtime.heap import with_short_collections
+from stretto.runtime.heap import suit_heap_to, with_short_collections
 from stretto.runtime.launch import choose_device
 from stretto.runtime.progress import announce
 from stretto.training import run_folder
@@ -174,6 +174,10 @@ class Trainer:
 
     def build(self) -> Engine:
         config, plan, mesh = self.config, self.plan, self.mesh
+        if mesh.device.type == "cpu":
+            needs = memory(self.facts, plan, self.rows.seq_len)
+            passing = sum(needs.get(name, 0) for name in ("activations", "gradients", "buffers"))
+            suit_heap_to(sum(needs.values()), passing)
         torch.manual_seed(config.train.seed)  # for a user's class, which draws its own initial values
         model = self.blueprint.build(mesh.tp_group, **model_options(config, self.facts, plan))
         fill = self.blueprint.start(model, config.train.seed)
