@@ -12,7 +12,7 @@ from stretto.comm.links import WIRES, Link
 from stretto.errors import StrettoError, require_choice
 from stretto.nn.blocks import DecoderBlockBase
 from stretto.nn.builtin import builtin
-from stretto.nn.costs import Arithmetic
+from stretto.nn.costs import Arithmetic, horizon
 from stretto.nn.guards import Guards
 from stretto.nn.passes import Pass
 from stretto.nn.rotary import Rotary
@@ -180,7 +180,7 @@ class ParallelContextDecoder(ContextDecoder):
         if slices is not None and not (isinstance(slices, int) and slices >= 1):
             raise StrettoError(f"slices must be a whole number from 1 up, not {slices!r}.")
         self.slices = slices or min(2, self.group.size)
-        self.horizon = Arithmetic.of([self.blocks]).horizon()
+        self.horizon = horizon([Arithmetic.of([block]) for block in self.blocks])
 
     def cuts(self, rows: Sequence[int]) -> list[int]:
         return split(rows, self.slices, self.horizon)

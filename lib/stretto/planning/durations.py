@@ -1,13 +1,14 @@
 """How long each part of a model takes on one rank, predicted from its arithmetic and the hardware's rates."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from stretto.nn.costs import ATTENTION_BACKWARD
-from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import local_widths
+from stretto.nn.costs import ATTENTION_BACKWARD, RECURRENCE_BACKWARD, horizon
+from stretto.ops.attention_cuda import kernel_for
+from stretto.planning.facts import ModelFacts, StepShape
 from stretto.planning.rates import Rates
 from stretto.planning.traffic import half_exchange
 from stretto.planning.unit_sizes import UnitSizes
@@ -23,6 +24,7 @@ HOST_MESSAGE = 0.2  # over Gloo, for each other rank of an exchange
 HOST_DEEPSPEED = 1.0  # its hooks
 DEEPSPEED_BYTES = 12  # that it moves for each value of a gradient, to widen it and put it in a bucket
 FP8_SPEEDUP = 1.18  # of the blocks' matmuls with their casts, over the bf16 that is measured
+FLEX_SLOWDOWN = 2.5  # of FlexAttention beside flash attention; its backward runs its forward again
 STREAM_BACKWARD = 2.0  # elementwise kernels move so many times the bytes of their forward
 
 
@@ -36,8 +38,9 @@ class Durations(NamedTuple):
 
     @classmethod
     def of(cls, model: ModelFacts, plan: "Plan", units: UnitSizes, rates: Rates, defers: bool) -> "Durations":
-        matmuls, trained, attention = model.local_arithmetic.copy()
-        steps = model.kinds[0]
+        matmuls, trained, attention, recurrence, windows = model.local_arithmetic.copy()
+        steps = model.is_step
+        attention *= model.by_part(partial(_attention_slowdown, plan))
         values = _streamed_values(model, plan)
         for of_head in (matmuls, trained, values):
             of_head[-1] *= rates.targets
@@ -45,7 +48,15 @@ class Durations(NamedTuple):
             matmuls[steps], trained[steps] = matmuls[steps] / FP8_SPEEDUP, trained[steps] / FP8_SPEEDUP
         per_multiply = units.tokens / [rates.matmul_on(tokens, plan.tp) for tokens in units.slice_tokens]
         in_matmuls, weights = np.outer(per_multiply, matmuls), np.outer(per_multiply, trained)
-        in_attention = np.outer(units.pairs / rates.attention, attention)
+        in_attention = sum(
+            np.outer(
+                units.pairs(rates.narrower(each.window)) / rates.attention,
+                attention * (windows == each.window),
+            )
+            for each in model.in_steps
+        )
+        in_recurrence = np.outer(units.tokens / rates.in_recurrence, recurrence)
+        in_kernels = in_matmuls + in_attention + in_recurrence
         streaming = np.outer(units.tokens * plan.dtype.itemsize / rates.stream, values)
         host = 0.0 if plan.graphs else rates.host * units.slices[:, None]
         exchanging = _exchange_overhead(model, plan, units, rates) + host * _launches_of_exchange(plan)
@@ -57,9 +68,10 @@ class Durations(NamedTuple):
                 np.maximum(kernels, streams + launches) if rates.runs_ahead else kernels + streams + launches
             )
 
-        forward = seconds(in_matmuls + in_attention, streaming, host + exchanging)
-        again = {"cheap": 0.0, "full": in_matmuls + in_attention}.get(plan.recompute)
-        kernels, streams = in_matmuls + ATTENTION_BACKWARD * in_attention, STREAM_BACKWARD * streaming
+        forward = seconds(in_kernels, streaming, host + exchanging)
+        again = {"cheap": in_recurrence, "full": in_kernels}.get(plan.recompute)
+        kernels = in_matmuls + ATTENTION_BACKWARD * in_attention + RECURRENCE_BACKWARD * in_recurrence
+        streams = STREAM_BACKWARD * streaming
         launches = host * (HOST_BACKWARD + HOST_DEEPSPEED * plan.deepspeed) + exchanging
         if again is not None:
             kernels, streams = kernels + steps * again, streams + steps * streaming
@@ -91,33 +103,42 @@ def exchange_seconds(model: ModelFacts, plan: "Plan", units: UnitSizes, rates: R
 
 def horizon_of(model: ModelFacts, plan: "Plan", seq_len: int, rates: Rates) -> float:
     """For `split`. Slices of equal time make a row's first the largest, so others are of equal length."""
-    window = window_of(model, rates)
-    blocks = model.in_steps
     if not plan.layout.is_staged:
-        return blocks.horizon()  # the decoder's own
-    # One rank waits for no other. And past a short window, a token costs the same wherever it stands.
-    if plan.pp == 1 or (window and 2 * window <= seq_len):
+        return horizon(model.in_steps)  # the decoder's own
+    if plan.pp == 1:  # one rank waits for no other
         return math.inf
-    return blocks.horizon(rates.attention / max(rates.matmul))
+    steps, peak = (
+        [each._replace(window=rates.narrower(each.window)) for each in model.in_steps],
+        max(rates.matmul),
+    )
+    return horizon(steps, seq_len / 2, rates.attention / peak, rates.in_recurrence / peak)
 
 
-def window_of(model: ModelFacts, rates: Rates) -> int | None:
-    """How far back a token attends, as far as that decides its cost: by the model, or by the data."""
-    return min(filter(None, (model.blueprint.architecture.window, rates.window)), default=None)
+def _attention_slowdown(plan: "Plan", step: StepShape) -> float:
+    """A GPU is timed with flash attention, which does not serve all heads."""
+    hardware = plan.hardware
+    kernels = [
+        kernel_for(plan.dtype, sizes.head_size, hardware.capability, False, sizes.has_soft_cap)
+        for each in step.sublayers
+        if (sizes := each.attending) and hardware.capability and plan.fused_attention
+    ]
+    return FLEX_SLOWDOWN if "flex" in kernels else 1.0
 
 
 def _streamed_values(model: ModelFacts, plan: "Plan") -> np.ndarray:
     """By part, what elementwise kernels read and write for each token in a forward pass."""
-    shape = model.blueprint.architecture
-    assert shape.ffn_size
-    (q, kv), fused = local_widths(shape, plan.tp), bool(plan.compilation)
+    shape, fused = model.blueprint.architecture, bool(plan.compilation)
     residual = (4 if fused else 7) * shape.hidden_size / plan.tp  # the sum and the norm
     if plan.tp > 1:  # each collective reads or writes the whole stream
         residual += 2 * shape.hidden_size
-    by_head = (shape.positions == "rope") * (2 if fused else 8) + shape.qk_norm * (0 if fused else 4)
-    activation = 2 + shape.gated * (1 if fused else 3)
-    _, attends, feeds = model.kinds
-    values = residual + attends * by_head * (q + kv) + feeds * activation * shape.ffn_size / plan.tp
+
+    def within(step: StepShape) -> float:
+        second_norm = (
+            (step.has_norm and step.has_post_norm) * (1 if fused else 4) * shape.hidden_size / plan.tp
+        )
+        return second_norm + step.total(lambda each: each.streamed_compiled if fused else each.streamed)
+
+    values = residual + model.by_part(within)
     values[-1] += (1 if plan.triton else 3) * shape.vocab_size / plan.tp
     return values
 

@@ -6,20 +6,22 @@ import numpy as np
 
 from stretto.planning import footprint
 from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import backward_values, block_values, head_size, head_values
+from stretto.planning.footprint import backward_values, head_size, head_values, kept_values
 from stretto.planning.plan import Plan
+from stretto.planning.unit_sizes import pairs_in_row
 
 
 def flops_per_token(model: ModelFacts, seq_len: int) -> float:
     """The cost of a step without recomputation, if every row is one document and every token a target."""
     shape, counts = model.blueprint.architecture, model.parameters
-    assert shape.head_size
     rows = (not shape.tied) * shape.vocab_size + (shape.positions == "learned") * shape.max_positions
-    looked_up = rows * shape.hidden_size * (4 if counts.frozen else 6)
-    reach = min(seq_len, shape.window or seq_len)
-    keys = reach * (1 - reach / (2 * seq_len))  # that a query sees on average
-    attention = 12 * shape.layers * shape.heads * shape.head_size * keys
-    return 6 * counts.trained + 4 * counts.frozen - looked_up + attention
+    tables = rows * shape.hidden_size + shape.vocab_size * sum(s.embedding_size for s in shape.all_layers())
+    looked_up = tables * (4 if counts.frozen else 6)
+    mixing = sum(
+        steps.attention * pairs_in_row(seq_len, steps.window) / seq_len + steps.recurrence
+        for steps in model.in_steps
+    )
+    return float(6 * counts.trained + 4 * counts.frozen - looked_up + 6 * mixing)
 
 
 def memory(model: ModelFacts, plan: Plan, seq_len: int) -> dict[str, float]:
@@ -46,9 +48,9 @@ def fits_whole(model: ModelFacts, plan: Plan) -> bool:
 
 def _deepspeed_buffers(model: ModelFacts, plan: Plan) -> float:
     """Bytes. It moves the embedding, a block or the head as a whole."""
-    first, *steps, last = ((part.local_trained, part.local_frozen) for part in model.parts)
-    blocks = np.array_split(np.array(steps), model.blueprint.architecture.layers)
-    units = np.array([first, last, *(block.sum(0) for block in blocks)])
+    parts = model.local_parameters
+    blocks = [np.bincount(model.layers, counts[1:-1]) for counts in parts]
+    units = np.hstack([parts[:, [0, -1]], blocks]).T
     # A gradient is widened before it is summed. Stage 3 holds two units, and a copy while it gathers one.
     second, largest = np.sort(units.sum(1))[-2:]
     return float(4 * units[:, 0].max() + (plan.zero == 3) * plan.dtype.itemsize * (2 * largest + second))
@@ -57,11 +59,13 @@ def _deepspeed_buffers(model: ModelFacts, plan: Plan) -> float:
 def _activations(model: ModelFacts, plan: Plan, tokens: int) -> float:
     """Values that the forward pass keeps, and the most that the head or one block's backward adds to them."""
     shape = model.blueprint.architecture
-    kept = shape.layers * block_values(shape, plan, plan.recompute) + 3 * shape.hidden_size
-    in_backward = tokens * backward_values(shape, plan)
+    kept = tokens * (kept_values(model, plan, plan.recompute).sum() + 3 * shape.hidden_size)
+    kept += tokens * 2 * max(part.carried for part in model.parts)  # with their gradients
+    kept += plan.slices * model.states.sum() * 4 / plan.dtype.itemsize
+    in_backward = tokens * backward_values(model, plan).max()
     held, passing = head_values(model, plan, tokens, plan.slices)
     weight = head_size(shape, plan)
     waiting = weight if held and shape.tied else 0  # the head's gradient, for the embedding's
     # Backward ends with the embedding's gradient, when the activations are gone.
     at_end = waiting + (0 if model.parameters.frozen or plan.sparse_embedding else weight)
-    return max(tokens * kept + max(held + passing, waiting + in_backward), at_end)
+    return float(max(kept + max(held + passing, waiting + in_backward), at_end))

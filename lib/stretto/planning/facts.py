@@ -1,19 +1,23 @@
 """What planning needs to know about a model, read from a build that holds no memory."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
+from stretto.models.config import GPTConfig
 from stretto.models.language_model import LanguageModel
 from stretto.models.pipeline import Part, parts_of, why_unstageable
 from stretto.nn import ParallelContextDecoder, shards
 from stretto.nn.builtin import is_builtin
 from stretto.nn.costs import Arithmetic
-from stretto.nn.linear import QKVParallelLinear, parallel_linears
+from stretto.nn.linear import parallel_linears
 from stretto.planning.blueprint import Blueprint
+from stretto.planning.sublayers import Sublayer, sublayers_of
 
 
 @dataclass(frozen=True)
@@ -39,57 +43,80 @@ class ParameterCounts:
         )
 
 
+class StepShape(NamedTuple):
+    """What decides a step's memory. The embedding and the head have no sublayers."""
+
+    sublayers: tuple[Sublayer, ...] = ()
+    has_norm: bool = False
+    has_post_norm: bool = False
+
+    def total(self, value: Callable[[Sublayer], float]) -> float:
+        return sum(map(value, self.sublayers))
+
+
 @dataclass(frozen=True)
 class PartFacts:
     """About the embedding, one step of a block, or the head."""
 
     name: str
+    layer: int | None  # None for the embedding and the head
+    shape: StepShape
     arithmetic: Arithmetic
     local: Arithmetic  # the first tensor-parallel rank's, with LoRA's matmuls
-    is_step: bool
     feeds: bool  # whether it has a feed-forward network
     parameters: frozenset[str]
     # On the first tensor-parallel rank. A parameter counts in the first part that uses it.
     local_trained: int
     local_frozen: int
-    factors: int  # values for each token that its queued weight gradients hold
+    # Values for each token.
+    factors: int  # that its queued weight gradients hold
+    carried: int  # that cross a cut just before it, beside the residual stream
+    carried_history: int  # those of them that are keys and values, which later tokens read too
 
     @classmethod
-    def of_all(cls, model: LanguageModel) -> tuple["PartFacts", ...]:
+    def of_all(cls, model: LanguageModel, config: GPTConfig, tp: int) -> tuple["PartFacts", ...]:
         names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         uncounted, found = set(names), []
-        for part in parts_of(model):
-            own = [parameter for parameter in part.parameters() if parameter in uncounted]
+        layers = [layer for layer, block in enumerate(model.decoder.blocks) for _ in block.steps()]
+        for part, layer in zip(parts_of(model), [None, *layers, None], strict=True):
+            parameters, arithmetic = part.parameters(), Arithmetic.of(part.modules)
+            own = [parameter for parameter in parameters if parameter in uncounted]
+            shape = StepShape()
+            if layer is not None:
+                mixes = arithmetic.attention > 0 or model.decoder.blocks[layer].attention in part.modules
+                shape = _step_shape(config, layer, tp, part, mixes)
             uncounted.difference_update(own)
             found.append(
                 cls(
                     part.name,
-                    Arithmetic.of(part.modules),
-                    _local_arithmetic(part),
-                    part.step is not None,
+                    layer,
+                    shape,
+                    arithmetic,
+                    Arithmetic.of(part.modules, local=True),
                     part.feeds,
-                    frozenset(names[parameter] for parameter in part.parameters()),
+                    frozenset(names[parameter] for parameter in parameters),
                     sum(parameter.numel() for parameter in own if parameter.requires_grad),
                     sum(parameter.numel() for parameter in own if not parameter.requires_grad),
                     _factors(part),
+                    sum(value.width(tp) for value in part.carried),
+                    sum(value.width(tp) for value in part.carried if value.attended),
                 )
             )
         return tuple(found)
 
-    @cached_property
+    @property
     def attends(self) -> bool:
         return self.arithmetic.attention > 0
 
 
-def _local_arithmetic(part: Part) -> Arithmetic:
-    layers = parallel_linears(part.modules)
-    matrices = [p for layer in layers for p in layer.parameters(recurse=False) if p.dim() == 2]
-    queries = (layer.spans[0][0] for layer in layers if isinstance(layer, QKVParallelLinear))
-    return Arithmetic(
-        sum(matrix.numel() for matrix in matrices),
-        sum(matrix.numel() for matrix in matrices if matrix.requires_grad),
-        sum(2 * len(span) for span in queries),
-    )
+def _step_shape(config: GPTConfig, layer: int, tp: int, part: Part, mixes: bool) -> StepShape:
+    """A user's class can have more blocks than its config has layers, and steps of its own."""
+    spec = config.layer(min(layer, config.layers - 1))
+    mixer, feed_forward, *others = sublayers_of(config, spec, tp)
+    sublayers = [mixer] * mixes + [feed_forward] * part.feeds
+    if others and not sublayers:
+        return StepShape(tuple(others), has_post_norm=True)
+    return StepShape(tuple(sublayers), spec.norms != "after", spec.norms != "before")
 
 
 def _factors(part: Part) -> int:
@@ -113,18 +140,49 @@ class ModelFacts:
 
     @cached_property
     def local_arithmetic(self) -> np.ndarray:
-        """`[3, parts]`, for the fields of `Arithmetic`. A search reads it for each of hundreds of layouts."""
+        """`[fields, parts]` of `Arithmetic`. A search reads it for each of hundreds of layouts."""
         return np.array([part.local for part in self.parts], dtype=float).T
 
     @cached_property
-    def kinds(self) -> np.ndarray:
-        """`[3, parts]`: whether each is a step, attends, and has a feed-forward network."""
-        return np.array([(part.is_step, part.attends, part.feeds) for part in self.parts]).T
+    def is_step(self) -> np.ndarray:
+        return np.array([part.layer is not None for part in self.parts])
 
     @cached_property
-    def in_steps(self) -> Arithmetic:
-        """Of all blocks together."""
-        return Arithmetic(*np.sum([part.arithmetic for part in self.parts if part.is_step], 0).tolist())
+    def layers(self) -> np.ndarray:
+        """Of each step."""
+        return np.array([part.layer for part in self.parts[1:-1]])
+
+    @cached_property
+    def local_parameters(self) -> np.ndarray:
+        """`[2, parts]`: trained and frozen."""
+        return np.array([(part.local_trained, part.local_frozen) for part in self.parts], dtype=float).T
+
+    @cached_property
+    def in_steps(self) -> list[Arithmetic]:
+        """The sums over the steps that have the same window."""
+        steps = [part.arithmetic for part in self.parts[1:-1]]
+        windows = sorted({step.window for step in steps})
+        return [Arithmetic.total(step for step in steps if step.window == window) for window in windows]
+
+    @cached_property
+    def _shapes(self) -> tuple[list[StepShape], np.ndarray]:
+        distinct = list(dict.fromkeys(part.shape for part in self.parts))
+        return distinct, np.array([distinct.index(part.shape) for part in self.parts])
+
+    def by_part(self, value: Callable[[StepShape], float]) -> np.ndarray:
+        """The `value` of each step, and 0 for the embedding and the head. Most steps are alike."""
+        distinct, places = self._shapes
+        return np.array([value(shape) for shape in distinct], dtype=float)[places] * self.is_step
+
+    @cached_property
+    def history(self) -> np.ndarray:
+        """By part, the values that a token leaves for the later tokens of its row."""
+        return self.by_part(lambda step: step.total(lambda each: each.history))
+
+    @cached_property
+    def states(self) -> np.ndarray:
+        """By part, the fp32 values that a slice leaves for the next."""
+        return self.by_part(lambda step: step.total(lambda each: each.state))
 
     @classmethod
     def of(cls, blueprint: Blueprint, tp: int) -> "ModelFacts":
@@ -140,6 +198,6 @@ class ModelFacts:
             builtin=is_builtin(model),
             options=blueprint.accepted_options(),
             default_slices=max(slices, default=1),
-            parts=PartFacts.of_all(in_parts),
+            parts=PartFacts.of_all(in_parts, blueprint.architecture, tp),
             unstageable=unstageable,
         )

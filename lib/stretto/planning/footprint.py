@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stretto.models.config import GPTConfig
-from stretto.nn.linear import deal_heads
 from stretto.ops.attention_tiles import TILE
 from stretto.ops.cross_entropy import CUDA_ALIGNMENT, chunk_rows
-from stretto.planning.facts import ModelFacts
+from stretto.planning.facts import ModelFacts, StepShape
+from stretto.planning.sublayers import Attending
 
 if TYPE_CHECKING:  # making a plan needs these figures
     from stretto.planning.plan import Plan
@@ -69,48 +69,38 @@ def head_values(model: ModelFacts, plan: "Plan", tokens: int, slices: int) -> tu
     return slices * wide * weight, max(passing, weight if cuda else 0)
 
 
-def local_widths(shape: GPTConfig, tp: int) -> tuple[int, int]:
-    """Of the queries and of the keys on the first rank."""
-    assert shape.kv_heads and shape.head_size
-    queries, keys = deal_heads(shape.heads, shape.kv_heads, tp)[0]
-    return len(queries) * shape.head_size, len(keys) * shape.head_size
+def kept_values(model: ModelFacts, plan: "Plan", recompute: str) -> np.ndarray:
+    """By part, the values that it keeps for each token until backward."""
+    hidden = model.blueprint.architecture.hidden_size
+
+    def of(step: StepShape) -> float:
+        inputs = hidden * (1 if plan.tp == 1 else 1 + 1 / plan.tp)  # and the stream's shard
+        if step.has_post_norm and (plan.tp > 1 or recompute not in ("cheap", "full")):
+            inputs += hidden / plan.tp  # in a group the exchange applies it, and is never recomputed
+        if recompute == "full":
+            return inputs + step.total(lambda each: each.always_kept)
+        if recompute == "cheap":  # the compiler drops each sublayer's own result
+            return inputs + step.total(lambda each: each.costly + (0 if plan.compilation else hidden))
+        normed = hidden if plan.tp == 1 and step.has_norm else 0
+        within = step.total(lambda each: each.costly + each.cheap + (0 if plan.compilation else each.unfused))
+        on_gpu = step.total(lambda each: each.on_gpu) if plan.hardware.device == "cuda" else 0
+        return inputs + normed + within + on_gpu
+
+    return model.by_part(of)
 
 
-def block_values(shape: GPTConfig, plan: "Plan", recompute: str) -> float:
-    """The values that one block keeps for each token."""
-    steps = [(True, False), (False, True)] if shape.block == "sequential" else [(True, True)]
-    return sum(step_values(shape, plan, recompute, attends, feeds) for attends, feeds in steps)
+def backward_values(model: ModelFacts, plan: "Plan") -> np.ndarray:
+    """By part, the most that its backward adds for each token: gradients, and whatever it recomputes."""
+    whole = kept_values(model, plan, "none")
+    blocks = np.bincount(model.layers, whole[1:-1])
+    gradients = np.concatenate([[blocks.min()], blocks[model.layers], [blocks.min()]]) / 2
+    in_kernels = model.by_part(lambda step: step.total(lambda each: each.in_backward))
+    return gradients + whole - kept_values(model, plan, plan.recompute) + in_kernels
 
 
-def step_values(shape: GPTConfig, plan: "Plan", recompute: str, attends: bool, feeds: bool) -> float:
-    """The same for one step, which has attention, a feed-forward network or both."""
-    assert shape.ffn_size
-    q, kv = local_widths(shape, plan.tp) if attends else (0, 0)
-    hidden, inner = shape.hidden_size, feeds * shape.ffn_size / plan.tp
-    inputs = hidden * (1 if plan.tp == 1 else 1 + 1 / plan.tp)  # and the stream's shard
-    matmul_results = 2 * q + 2 * kv + (1 + shape.gated) * inner
-    if recompute == "full":
-        return inputs
-    if recompute == "cheap":
-        return inputs + matmul_results + (0 if plan.compilation else (attends + feeds) * hidden)
-    normed = hidden if plan.tp == 1 else 0
-    unnormed = shape.qk_norm * (q + kv)
-    unfused = 0 if plan.compilation else shape.gated * inner  # the gate's activation, as a tensor of its own
-    return inputs + normed + matmul_results + inner + unnormed + unfused
-
-
-def backward_values(shape: GPTConfig, plan: "Plan") -> float:
-    """The most that one step's backward adds for each token: gradients, and whatever it recomputes."""
-    steps = [(True, False), (False, True)] if shape.block == "sequential" else [(True, True)]
-    again = (
-        step_values(shape, plan, "none", *s) - step_values(shape, plan, plan.recompute, *s) for s in steps
-    )
-    return block_values(shape, plan, "none") / 2 + max(again)
-
-
-def attention_workspace(shape: GPTConfig, plan: "Plan", queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def attention_workspace(sizes: Attending, plan: "Plan", queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """The values that attention's backward needs for a moment, for a slice that sees so many keys."""
-    (q, kv), wide = local_widths(shape, plan.tp), 4 / plan.dtype.itemsize
+    heads, q, kv, wide = sizes.heads, sizes.queries, sizes.keys, 4 / plan.dtype.itemsize
     for_key: np.ndarray | float = 4 * kv  # the earlier keys and values joined to its own, and their gradients
     if plan.fused_attention and plan.hardware.device == "cuda":
         # Flash attention makes those gradients for every query head before it sums each group's.
@@ -118,17 +108,15 @@ def attention_workspace(shape: GPTConfig, plan: "Plan", queries: np.ndarray, key
     # Elsewhere a tile of queries runs at a time, and the tiles' gradients are summed in fp32.
     for_key += 2 * wide * kv
     if not plan.fused_attention:  # five tensors of a tile's scores
-        assert shape.head_size
-        for_key += 5 * wide * np.minimum(queries, TILE) * q / shape.head_size
+        for_key += 5 * wide * np.minimum(queries, TILE) * heads
     return keys * for_key
 
 
-def weight_gradient_values(shape: GPTConfig, plan: "Plan") -> float:
+def weight_gradient_values(model: ModelFacts, plan: "Plan") -> float:
     """Of the largest matrix of a block, if its gradient exists on its own before it joins the sum."""
-    assert shape.ffn_size
     is_rounded = plan.hardware.device == "cuda" and plan.dtype.itemsize < 4 and not plan.matmul_accumulation
-    size = (1 + shape.gated) * shape.ffn_size / plan.tp * shape.hidden_size
-    return size if is_rounded or not plan.deferred_gradients else 0
+    sizes = model.by_part(lambda step: max((each.matrix for each in step.sublayers), default=0))
+    return float(sizes.max()) if is_rounded or not plan.deferred_gradients else 0
 
 
 def defers_in_stages(plan: "Plan") -> bool:

@@ -9,10 +9,8 @@ import torch
 
 from stretto.config import ModelParallelConfig
 from stretto.errors import StrettoError
-from stretto.nn.costs import ATTENTION_RATE
 from stretto.overlap.pipeline import Stage, cut_stages
 from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import local_widths
 from stretto.planning.hardware import Hardware
 from stretto.planning.layout import choose_slices
 from stretto.planning.pipeline import require_enough_parts
@@ -34,18 +32,14 @@ class ForwardPlanner:
         self.model, self.parallel, self.shape = model, parallel, model.blueprint.architecture
         self.pp = parallel.least_pp
         self.rates, self.room = Rates.assumed(hardware.device), hardware.usable
-        self.matmuls = np.array([part.arithmetic.matmuls for part in model.parts], dtype=float)
-        self.attention = np.array([part.arithmetic.attention for part in model.parts], dtype=float)
-        # In bytes; keys and values are for each token.
-        self.weights = dtype.itemsize * np.array([p.local_trained + p.local_frozen for p in model.parts])
-        self.keys_and_values = (
-            dtype.itemsize * 2 * local_widths(self.shape, parallel.least_tp)[1] * (self.attention > 0)
-        )
+        # In bytes; keys and values are for each token, and states for each sequence.
+        self.weights = dtype.itemsize * model.local_parameters.sum(0)
+        self.keys_and_values, self.states = dtype.itemsize * model.history, 4 * model.states
 
     def for_generation(self, lengths: Sequence[int], new_tokens: int) -> ForwardPlan:
         """A token visits one rank at a time wherever the cuts are, so they even out weights and cache."""
         self._require_stageable()
-        cache = float(len(lengths) * (max(lengths) + new_tokens)) * self.keys_and_values
+        cache = len(lengths) * ((max(lengths) + new_tokens) * self.keys_and_values + self.states)
         # The cache grows as it is needed, and a generous limit of tokens must not crowd the weights.
         spare = max(self.pp * self.room - self.weights.sum(), 0)
         sizes = self.weights + cache * min(spare / max(cache.sum(), 1), 1)
@@ -60,8 +54,7 @@ class ForwardPlanner:
         self._require_stageable()
         slices = self._slices(seq_len)
         rows = min(max(slices * self.rates.efficient_tokens // seq_len, 1), micro_batch)
-        keys = min(seq_len / 2, self.shape.window or seq_len)  # that a query sees
-        costs = self.matmuls + self.attention * keys / ATTENTION_RATE
+        costs = np.array([part.arithmetic.turn(1, seq_len, "none").forward for part in self.model.parts])
         history = (rows * seq_len if slices > rows else 0) * self.keys_and_values
         return ForwardPlan(self._cut(costs, self.weights + history), slices, rows)
 

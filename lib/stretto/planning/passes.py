@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from stretto.overlap.balance import CHAIN, Turn, paces
-from stretto.planning.durations import Durations, exchange_seconds, horizon_of, window_of
+from stretto.planning.durations import Durations, exchange_seconds, horizon_of
 from stretto.planning.facts import ModelFacts
 from stretto.planning.rates import Rates
 from stretto.planning.unit_sizes import UnitSizes
@@ -33,15 +33,14 @@ class Passes:
 
     def __init__(self, model: ModelFacts, plan: "Plan", seq_len: int, rates: Rates) -> None:
         self.plan, horizon = plan, horizon_of(model, plan, seq_len, rates)
-        window = window_of(model, rates)
-        slices = UnitSizes.of(plan.micro_batch, plan.slices, 1, seq_len, window, horizon)
+        slices = UnitSizes.of(plan.micro_batch, plan.slices, 1, seq_len, horizon)
         queues = bool(plan.deferred_gradients and plan.exchange_overlap)
         self.durations = durations = Durations.of(model, plan, slices, rates, queues)
         self.wire: list[float] = exchange_seconds(model, plan, slices, rates).tolist()
         reaches = slices.earlier + np.minimum(slices.earlier + slices.tokens, seq_len)
         self.sizes = list(zip(slices.tokens.tolist(), reaches.tolist(), strict=True))
         self.steps = [part.arithmetic for part in model.parts[1:-1]]
-        queued = queues * sum(step.trained for step in self.steps) * plan.micro_batch * seq_len
+        queued = queues * sum(steps.trained for steps in model.in_steps) * plan.micro_batch * seq_len
         # The queue is paced in multiply-adds. These are the seconds of one.
         self.pace = durations.weights[:, 1:-1].sum() / queued if queued else 0.0
 

@@ -80,9 +80,9 @@ class _Queue:
     def _floor_of_mesh(self, tp: int, pp: int) -> float:
         """By its matmuls or its exchanges alone, and before the model is built for it."""
         space, rates = self.space, self.rates
-        blocks, steps = space.narrowest.in_steps, len(space.narrowest.parts) - 2
+        steps = len(space.narrowest.parts) - 2
         rows = math.ceil(space.config.train.global_batch * tp * pp / space.hardware.ranks)
-        multiplies = (2 * blocks.matmuls + blocks.trained) / tp
+        multiplies = sum(2 * each.matmuls + each.trained for each in space.narrowest.in_steps) / tp
         peak = max(rates.matmul) * max(rates.narrowed) * FP8_SPEEDUP
         # Four collectives a step, of at least a byte for each value.
         sent = 4 * steps * space.blueprint.architecture.hidden_size * (1 - 1 / tp)

@@ -9,7 +9,7 @@ import torch
 
 from stretto.config.cluster import BUS_GBS, NETWORK_GBS, TFLOPS
 from stretto.data import Rows
-from stretto.nn.costs import ATTENTION_RATE
+from stretto.nn.costs import ATTENTION_RATE, RECURRENCE_RATE
 from stretto.ops.matmul import matmul
 from stretto.runtime.meter import Moment
 
@@ -46,6 +46,7 @@ class Rates:
     narrowed: tuple[float, ...] = (1.0,)  # the share of its rate that a matmul keeps at each
     targets: float = 1.0  # the share of the data's tokens that the head works on
     window: int | None = None  # of attention, with which whole rows cost what the data's documents do
+    recurrence: float | None = None  # if it was measured
 
     @classmethod
     def assumed(cls, device: str, tflops: float | None = None) -> "Rates":
@@ -93,6 +94,14 @@ class Rates:
         share = 1 - math.sqrt(1 - sum(squares) / len(squares) / seq_len**2)
         window = math.ceil(share * seq_len) if share < NEARLY_WHOLE else None
         return replace(self, targets=rows.targets / (len(rows) * seq_len), window=window)
+
+    def narrower(self, window: float) -> float:
+        """How far back a token attends, as far as that decides its cost: by its layer, or by the data."""
+        return min(window, self.window or math.inf)
+
+    @property
+    def in_recurrence(self) -> float:
+        return self.recurrence or RECURRENCE_RATE * max(self.matmul)
 
     def matmul_on(self, tokens: int, tp: int = 1) -> float:
         """With one of `tp` ranks' share of the weight. Below the smallest size, a matmul gets no shorter."""

@@ -27,8 +27,7 @@ class Replicas:
     ) -> None:
         self.plan, self.rates = plan, rates
         self.route = collective(plan.hardware, rates, plan.replicas, plan.tp, ring=plan.zero == 0)
-        self.trained = np.array([model.parts[part].local_trained for part in parts], dtype=float)
-        self.frozen = np.array([model.parts[part].local_frozen for part in parts], dtype=float)
+        self.trained, self.frozen = model.local_parameters[:, parts]
         self.reduced = self.trained.copy()
         if plan.sparse_embedding and 0 in parts:  # at most one row for each token of the step
             tokens = plan.replicas * plan.micro_batches * plan.micro_batch * seq_len

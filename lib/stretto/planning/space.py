@@ -18,6 +18,7 @@ from stretto.planning.overrides import overridden
 from stretto.planning.pipeline import require_stageable
 from stretto.planning.plan import Plan, needs_deepspeed, outline
 from stretto.planning.rates import Rates
+from stretto.planning.sublayers import all_sublayers
 
 RECOMPUTE = ("none", "cheap", "full", "slice")
 OVERLAPPED_SLICES = (1, 2, 3, 4, 6, 8)  # of tensor parallelism without a pipeline
@@ -131,8 +132,7 @@ class Space:
 
     def _suits_deepspeed(self, tp: int) -> bool:
         """It needs every rank to have a share of every kind of parameter."""
-        assert self.blueprint.architecture.kv_heads
-        return self.blueprint.architecture.kv_heads % tp == 0
+        return all(each.has_equal_shares for each in all_sublayers(self.blueprint.architecture, tp))
 
     def _meshes(self) -> list[tuple[int, int]]:
         """Each `tp` and `pp`. The first is the one that the keys name, where `auto` is 1."""
@@ -157,11 +157,9 @@ class Space:
     def _can_split(self, tp: int) -> bool:
         """Whether every rank gets some of each layer, and the first rank gets the most."""
         shape = self.blueprint.architecture
-        assert shape.kv_heads and shape.ffn_size
         if self._asks_deepspeed and not self._suits_deepspeed(tp):
             return False
-        has_shares = tp <= min(shape.heads, shape.ffn_size, shape.vocab_size)
-        return has_shares and (tp <= shape.kv_heads or tp % shape.kv_heads == 0)
+        return tp <= shape.vocab_size and all(each.has_shares for each in all_sublayers(shape, tp))
 
     def _require_possible(self, pp: int) -> None:
         model = self.narrowest

@@ -1,7 +1,7 @@
 """The bytes that a pipeline's stages hold: whatever the schedule, and from one action to another."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,57 +27,70 @@ class StageMemory:
         self.state = [state(part.local_trained, part.local_frozen) for part in model.parts]
         # Bytes for each token.
         self.stream = self.size * self.shape.hidden_size / plan.tp
-        self.activations = self._kept_by_steps(plan.recompute)
+        self.activations = self.size * footprint.kept_values(model, plan, plan.recompute)
         self.factors = self.size * np.array([part.factors for part in model.parts])
-        keys = footprint.local_widths(self.shape, plan.tp)[1]
-        self.history = self.size * 2 * keys * model.kinds[1]
-        self.history_gradients = self.history * 4 / self.size  # in fp32
+        self.history = self.size * model.history
+        self.history_gradients = 4 * model.history  # in fp32
+        self.states = 4 * model.states  # bytes for each slice
 
     def least_by_part(self) -> np.ndarray:
         """What each part takes along to whichever rank gets it."""
         units = self.units
         live = units.tokens.max() if self.plan.recompute == "slice" else units.longest_chain
         history = units.stored.max() * (self.history + self.history_gradients)
+        history += max(units.states[chain].sum() for chain in units.chains) * self.states
         return np.array([sum(needs.values()) for needs in self.state]) + live * self.activations + history
 
     def held(self, stages: Sequence[Stage], recomputes: np.ndarray) -> tuple[np.ndarray, ...]:
         """The `kept`, `factors` and `recomputed` of `Work`, as `[units, stages]` like `recomputes`."""
         tokens = self.units.tokens[:, None]
-        graph = tokens * sum_by_stage(self.activations, stages)  # its input is among these
-        inputs = tokens * self.stream * (np.arange(len(stages)) > 0)
+        inputs = tokens * self.inputs(stages) * (np.arange(len(stages)) > 0)
+        # The stream that came in is among the activations.
+        graph = tokens * (sum_by_stage(self.activations, stages) + self.inputs(stages) - self.stream)
         kept = np.where(recomputes, inputs, graph)
         recomputed = np.maximum(graph - kept, 0)
-        kept += np.outer(self.units.stored, sum_by_stage(self.history, stages))
+        history = sum_by_stage(self.history, stages) + self.size * self._carried_history(stages)
+        kept += np.outer(self.units.stored, history)
+        kept += np.outer(self.units.states, sum_by_stage(self.states, stages))
         kept[:, -1] += self.units.tokens * self.stream  # what waits for the head, and then its gradient
         factors = tokens * sum_by_stage(self.factors, stages) * footprint.defers_in_stages(self.plan)
         return kept, factors, recomputed
 
+    def inputs(self, stages: Sequence[Stage]) -> np.ndarray:
+        """Each stage's, in bytes for each token: the stream, and the values that earlier steps hand on."""
+        return self.stream + self.size * np.array([self.model.parts[s.parts.start].carried for s in stages])
+
     def fixed(self, stages: Sequence[Stage], rank: int) -> dict[str, float]:
         """What a rank needs whatever the schedule, by what it holds."""
-        parts = [part for stage in stages if stage.rank == rank for part in stage.parts]
+        own = [stage for stage in stages if stage.rank == rank]
+        parts = [part for stage in own for part in stage.parts]
         needs = {name: sum(self.state[part][name] for part in parts) for name in self.state[0]}
         # A stage runs backward through one chain at a time.
-        gradients = self.units.stored.max() * self.history_gradients[parts].sum()
+        for_token = self.history_gradients[parts].sum() + 4 * self._carried_history(own).sum()
+        gradients = self.units.stored.max() * for_token
         workspace = self.size * max(self._workspace(parts))
         return needs | {"activations": float(gradients + workspace + self._messages(stages, rank))}
 
-    def _kept_by_steps(self, recompute: str) -> np.ndarray:
-        values = cache(partial(footprint.step_values, self.shape, self.plan, recompute))
-        return self.size * np.array(
-            [part.is_step * values(part.attends, part.feeds) for part in self.model.parts]
-        )
+    def _carried_history(self, stages: Sequence[Stage]) -> np.ndarray:
+        return np.array([self.model.parts[stage.parts.start].carried_history for stage in stages])
+
+    @cached_property
+    def _in_backward(self) -> np.ndarray:
+        return footprint.backward_values(self.model, self.plan)
 
     def _workspace(self, parts: Sequence[int]) -> list[float]:
         """The values that some of these parts need for the length of an action. Actions take turns."""
         model, plan, units, shape = self.model, self.plan, self.units, self.shape
-        in_steps = units.slice_tokens * footprint.backward_values(shape, plan)
-        in_steps += units.tokens * shape.hidden_size  # the gradient that came in, or that is being exchanged
-        if self.history[parts].any():
-            in_attention = footprint.attention_workspace(
-                shape, plan, units.slice_tokens, units.earlier + units.tokens
-            )
-            in_steps = np.maximum(in_steps, in_attention + in_steps / 2)
-        found = [in_steps.max() + footprint.weight_gradient_values(shape, plan)]
+        in_steps = units.slice_tokens * self._in_backward[parts].max()
+        # The gradient that came in, or that is being exchanged.
+        in_steps += units.tokens * (shape.hidden_size + max(model.parts[part].carried for part in parts))
+        attending = {each.attending for part in parts for each in model.parts[part].shape.sublayers}
+        in_attention = [
+            footprint.attention_workspace(sizes, plan, units.slice_tokens, units.earlier + units.tokens)
+            + in_steps / 2
+            for sizes in filter(None, attending)
+        ]
+        found = [np.max([in_steps, *in_attention]) + footprint.weight_gradient_values(model, plan)]
         if 0 in parts and not (model.builtin or plan.sparse_embedding or model.parameters.frozen):
             found.append(footprint.head_size(shape, plan))  # the embedding's dense gradient
         if len(model.parts) - 1 in parts:
@@ -94,7 +107,9 @@ class StageMemory:
         largest_first = np.sort(self.units.tokens)[::-1].repeat(min(self.plan.micro_batches, OUTBOX + INBOX))
         # A stage's two inboxes are not full at once: what it has yet to run forward is not on its way back.
         inboxes = sum(stage.rank == rank for stage in stages) * largest_first[:INBOX].sum()
-        return self.stream * (inboxes + largest_first.repeat(sides)[:OUTBOX].sum())
+        near = [i + shift for i, stage in enumerate(stages) if stage.rank == rank for shift in (0, 1)]
+        widest = self.inputs([stages[i] for i in near if i < len(stages)]).max()
+        return float(widest * (inboxes + largest_first.repeat(sides)[:OUTBOX].sum()))
 
 
 def sum_by_stage(by_part: np.ndarray, stages: Sequence[Stage]) -> np.ndarray:

@@ -4,6 +4,8 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from stretto.config import TrainConfig
 from stretto.overlap.pipeline import Stage
 from stretto.overlap.split import split
@@ -177,14 +179,17 @@ def _span(least: int, most: int) -> str:
 
 
 def _held(model: ModelFacts, stages: Sequence[Stage], rank: int) -> str:
-    """A stage can start or end within a layer, so layers are counted in halves, like marks on a ruler."""
+    """A stage can start or end within a layer, so each step counts as its share, like a mark on a ruler."""
     last = len(model.parts) - 1
-    per_layer = (last - 1) / model.blueprint.architecture.layers
+    marks = np.append(0, np.cumsum(1 / np.bincount(model.layers)[model.layers]))  # before each step
     own = [part for stage in stages if stage.rank == rank for part in stage.parts]
     steps = [part - 1 for part in own if 0 < part < last]
     starts, stops = [s for s in steps if s - 1 not in steps], [s + 1 for s in steps if s + 1 not in steps]
-    spans = ", ".join(f"{a / per_layer:g}-{b / per_layer:g}" for a, b in zip(starts, stops, strict=True))
-    count = f"{len(steps) / per_layer:g} {'layer' if len(steps) == per_layer else 'layers'}"
+    spans = ", ".join(
+        f"{a:g}-{b:g}" for a, b in zip(marks[starts].round(1), marks[stops].round(1), strict=True)
+    )
+    layers = round(float(marks[stops].sum() - marks[starts].sum()), 1)
+    count = f"{layers:g} {'layer' if layers == 1 else 'layers'}"
     return ", ".join(
         filter(None, [(0 in own) * "embedding", spans and f"{count} ({spans})", (last in own) * "head"])
     )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stretto.overlap.pipeline import Stage, Work, Workload
-from stretto.planning.durations import Durations, exchange_seconds, horizon_of, window_of
+from stretto.planning.durations import Durations, exchange_seconds, horizon_of
 from stretto.planning.facts import ModelFacts
 from stretto.planning.footprint import defers_in_stages
 from stretto.planning.rates import Rates
@@ -28,8 +28,7 @@ class Costs:
     ) -> None:
         self.model, self.plan, self.seq_len, self.rates = model, plan, seq_len, rates
         self.horizon = horizon or horizon_of(model, plan, seq_len, rates)
-        window = window_of(model, rates)
-        self.units = UnitSizes.of(plan.micro_batch, plan.slices, plan.tp, seq_len, window, self.horizon)
+        self.units = UnitSizes.of(plan.micro_batch, plan.slices, plan.tp, seq_len, self.horizon)
         self.compute = Durations.of(model, plan, self.units, rates, defers_in_stages(plan))
         self.exchange = exchange_seconds(model, plan, self.units, rates)[:, None]
         self.durations = self._with_exchanges() if plan.tp > 1 else self.compute
@@ -62,10 +61,11 @@ class Costs:
             wire=near.tolist() * micro_batches,
             far_wire=far.tolist() * micro_batches,
             nodes=nodes_of_stages(self.plan),
+            widths=(self.memory.inputs(stages) / self.memory.stream).tolist(),
         )
 
     def wires(self) -> list[np.ndarray]:
-        """For each unit, the seconds to the next rank: on the same node, and on another."""
+        """For each unit, the residual stream's seconds to the next rank: on the same node, and on another."""
         sizes = self.units.tokens * self.memory.stream
         return [route.seconds(sizes) for route in between_stages(self.plan, self.rates)]
 

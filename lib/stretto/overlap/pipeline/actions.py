@@ -62,12 +62,15 @@ class Workload:
     wire: Sequence[float]  # seconds that a unit's residual stream takes from one rank to another
     far_wire: Sequence[float] = ()  # the same from one node to another
     nodes: Sequence[int] = ()  # of each rank, if they are not all on one
+    widths: Sequence[float] = ()  # of each stage's input, as a multiple of the residual stream's
 
-    def wire_between(self, unit: int, source: int, destination: int) -> float:
+    def wire_into(self, unit: int, stage: int) -> float:
+        """The seconds in which a unit gets here from the stage before, or its gradient gets back."""
+        source, destination = self.ranks[stage - 1], self.ranks[stage]
         if source == destination:
             return 0.0
         is_far = self.nodes and self.nodes[source] != self.nodes[destination]
-        return (self.far_wire if is_far else self.wire)[unit]
+        return (self.far_wire if is_far else self.wire)[unit] * (self.widths[stage] if self.widths else 1)
 
     def stages_of(self, rank: int) -> list[int]:
         return [stage for stage, owner in enumerate(self.ranks) if owner == rank]
@@ -93,10 +96,11 @@ class Workload:
         work, occupied = [0.0] * len(budgets), [0.0] * len(budgets)
         for index, (unit, loss) in enumerate(zip(self.work, self.loss, strict=True)):
             work[self.ranks[-1]] += loss
-            under_way, following = loss, self.ranks[-1]
-            for rank, own in zip(reversed(self.ranks), reversed(unit), strict=True):
-                under_way += own.forward + own.backward + 2 * self.wire_between(index, rank, following)
-                following = rank
+            under_way = loss
+            for stage in reversed(range(len(unit))):
+                rank, own = self.ranks[stage], unit[stage]
+                wire = self.wire_into(index, stage + 1) if stage + 1 < len(unit) else 0.0
+                under_way += own.forward + own.backward + 2 * wire
                 work[rank] += own.forward + own.recompute + own.backward + own.weights
                 occupied[rank] += own.kept * under_way * QUEUEING
         firsts = (self.ranks.index(rank) for rank in range(len(budgets)))

@@ -209,7 +209,7 @@ class _Simulation:
         if receiver != ranks[action.stage]:
             # The receive is posted when the receiver's present action ends, and a pair takes one at a time.
             pair = 1 << ranks[action.stage] | 1 << receiver
-            wire = self.workload.wire_between(action.unit, ranks[action.stage], receiver)
+            wire = self.workload.wire_into(action.unit, max(action.stage, destination))
             arrival = max(arrival, self.free[receiver], self.channels[pair]) + wire
             self.channels[pair] = arrival
         inboxes[destination].append(arrival)

@@ -41,4 +41,5 @@ def _of_all(ranks: list[Rates], hardware: Hardware) -> Rates:
         stream=of("stream"),
         update=of("update"),
         host=of("host", np.median),
+        recurrence=ranks[0].recurrence and of("recurrence"),
     )

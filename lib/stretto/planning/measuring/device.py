@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,10 +13,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stretto.config import TrainConfig
+from stretto.errors import StrettoError
 from stretto.models.building import build_block
 from stretto.models.config import GPTConfig
+from stretto.models.layer_spec import AttentionSpec, DeltaNetSpec
 from stretto.nn import Packing, ParallelContextDecoder
-from stretto.nn.costs import ATTENTION_BACKWARD, ATTENTION_RATE
+from stretto.nn.costs import (
+    ATTENTION_BACKWARD,
+    ATTENTION_RATE,
+    RECURRENCE_BACKWARD,
+    RECURRENCE_RATE,
+    Arithmetic,
+)
+from stretto.nn.delta_net import GatedDeltaNet
 from stretto.ops.adamw import adamw_step_
 from stretto.ops.attention import attention
 from stretto.ops.matmul import add_weight_gradient_, matmul
@@ -23,6 +33,7 @@ from stretto.planning.hardware import Hardware
 from stretto.planning.kernels import kernels_for_inference
 from stretto.planning.precision import precision_on, weight_dtype
 from stretto.planning.rates import UPDATE_BYTES, Rates
+from stretto.planning.unit_sizes import pairs_in_row
 from stretto.runtime.meter import Moment
 from stretto.runtime.private import keep_gpu_busy
 from stretto.runtime.sizes import round_up
@@ -30,6 +41,7 @@ from stretto.runtime.sizes import round_up
 WIDEST = {"cpu": 2048, "cuda": 8192}  # a wider matrix is no more efficient
 LONGEST_ROW = 8192  # on a longer one attention is no more efficient
 SHORTEST_SLICE = 128  # of queries, for attention's kernels to work in whole blocks
+WIDEST_FLASH_HEAD = 256
 LONG = 0.06  # seconds; a matmul that takes so long is as efficient as any larger one
 SECONDS, ROUNDS = 1.5, (3, 7)  # the trials take turns for this long, within these counts
 GPU_REPEATS = 8  # its kernels are too short to time one by one
@@ -65,7 +77,7 @@ class _Bench:
     def __init__(
         self, config: TrainConfig, shape: GPTConfig, hardware: Hardware, device: torch.device
     ) -> None:
-        assert config.data.seq_len and shape.ffn_size
+        assert config.data.seq_len
         self.shape, self.seq_len, self.ranks, self.device = shape, config.data.seq_len, hardware.ranks, device
         self.dtype, self.assumed = (
             weight_dtype(precision_on(hardware, config.train)),
@@ -77,13 +89,13 @@ class _Bench:
         self.generator, self.trials = torch.Generator(device), dict[Hashable, _Trial]()
         self.room = hardware.memory / 64  # bytes for any one tensor
         widest = min(WIDEST[device.type], math.isqrt(int(self.room) // 4))
-        self.hidden, self.inner = min(shape.hidden_size, widest), min(shape.ffn_size, widest)
+        self.ffn_size = statistics.median_low(layer.feed_forward.size for layer in shape.all_layers())
+        self.hidden, self.inner = min(shape.hidden_size, widest), min(self.ffn_size, widest)
         rows = min(config.train.micro_batch, config.train.global_batch)
         most = min(rows * self.seq_len, self.room / (max(self.hidden, self.inner) * self.dtype.itemsize))
         self.tokens = tuple(n for n in self.assumed.tokens if n <= most) or self.assumed.tokens[:1]
 
     def rates(self) -> Rates:
-        assert self.shape.ffn_size
         x, weight = self._random(self.tokens[-1], self.hidden), self._random(self.inner, self.hidden)
         total = torch.zeros_like(weight, dtype=self.sum_dtype)
         for tokens in self.tokens:
@@ -96,13 +108,18 @@ class _Bench:
         typical = min(tokens, self.assumed.efficient_tokens)
         shards = sorted({1, min(2, self.ranks), min(8, self.ranks)})
         for tp in shards[1:]:
-            inner = math.ceil(self.shape.ffn_size / tp)
+            inner = math.ceil(self.ffn_size / tp)
             self._add(("tp", tp), self._matmuls(x[:typical], weight[:inner], total[:inner]))
-        self._add("attention", self._attention(ATTENTION_RATE * rate * 2 * LONG))
+        heads = self._kinds_of_heads()
+        for spec in heads:
+            self._add(spec, self._attention(spec, ATTENTION_RATE * rate * 2 * LONG / len(heads)))
         self._add("stream", self._stream(typical))
         self._add("host", _host())
-        if self.device.type == "cpu":  # a GPU's kernel would have to be compiled, and only moves memory
+        if self.device.type == "cpu":  # a GPU's kernels for these would take long to compile
             self._add("update", self._update())
+            mixers = (layer.mixer for layer in self.shape.all_layers())
+            if recurrent := next((mixer for mixer in mixers if isinstance(mixer, DeltaNetSpec)), None):
+                self._add("recurrence", self._recurrence(recurrent, RECURRENCE_RATE * rate * LONG))
         found = self._in_turns()
         curve = rising([found[min(n, tokens)] for n in self.tokens])
         narrowed = rising([found.get(("tp", tp), found[typical]) for tp in reversed(shards)])[::-1]
@@ -112,7 +129,12 @@ class _Bench:
             matmul=tuple(curve),
             shards=tuple(shards),
             narrowed=tuple(rate / narrowed[0] for rate in narrowed),
-            attention=found.get("attention", ATTENTION_RATE * curve[-1]),
+            attention=statistics.harmonic_mean(
+                [found.get(spec, ATTENTION_RATE * curve[-1]) for spec in heads]
+                or [ATTENTION_RATE * curve[-1]],
+                list(heads.values()) or None,
+            ),
+            recurrence=found.get("recurrence"),
             stream=found["stream"],
             update=found.get("update", found["stream"] / UPDATE_BYTES),
             host=1 / found["host"],
@@ -121,14 +143,17 @@ class _Bench:
     def _add(self, name: Hashable, trial: _Trial) -> float | None:
         """Warm the trial up, and return its seconds.
 
-        On a GPU the kernels have yet to be proved. One that fails is left out, so that the proof can name it.
+        On a GPU the kernels have yet to be proved, since the proof needs the layout. One that fails is left
+        out, so that the proof can name it.
         """
         try:
             trial.run()
-        except RuntimeError:
-            if self.device.type == "cuda" and name not in ("stream", "host"):
-                return None
-            raise
+            torch.get_device_module(self.device).synchronize()
+        except RuntimeError as error:
+            if self.device.type != "cuda" or name in ("stream", "host"):
+                raise
+            _require_working_gpu(error, isinstance(name, AttentionSpec))
+            return None
         self.trials[name] = trial
         return self._seconds(name)
 
@@ -164,17 +189,31 @@ class _Bench:
 
         return _Trial(run, 3 * len(x) * weight.numel())
 
-    def _attention(self, most: float) -> _Trial:
+    def _kinds_of_heads(self) -> dict[AttentionSpec, float]:
+        """The sizes that decide attention's rate, with the work that the model does in each.
+
+        A GPU times only what flash attention serves, because any other kernel has to be compiled.
+        """
+        work: dict[AttentionSpec, float] = defaultdict(float)
+        for spec in filter(None, (layer.attention for layer in self.shape.all_layers())):
+            if self.device.type == "cuda":
+                kind = AttentionSpec(spec.heads, spec.kv_heads, min(spec.head_size, WIDEST_FLASH_HEAD))
+            else:
+                kind = AttentionSpec(spec.heads, spec.kv_heads, spec.head_size, soft_cap=spec.soft_cap)
+            work[kind] += (
+                spec.heads * spec.head_size * float(pairs_in_row(self.seq_len, spec.window or math.inf))
+            )
+        return work
+
+    def _attention(self, spec: AttentionSpec, most: float) -> _Trial:
         """With about `most` work: on whole rows, or else on a slice from the middle of one.
 
         A GPU needs many heads to be full. A CPU needs one a thread, and its rate depends on the length. So
         the length comes next, and then more heads and rows, beside which the call's own cost is small.
         """
-        shape, cuda = self.shape, self.device.type == "cuda"
-        assert shape.head_size and shape.kv_heads
-        size, group = shape.head_size, shape.heads // shape.kv_heads
+        size, group, cuda = spec.head_size, spec.heads // spec.kv_heads, self.device.type == "cuda"
         wanted = max(self.hidden // size if cuda else torch.get_num_threads(), 1)
-        kv_heads = min(math.ceil(wanted / group), shape.kv_heads)
+        kv_heads = min(math.ceil(wanted / group), spec.kv_heads)
         room = self.room / (4 * group * size)  # for so many tokens times KV heads
         length = max(int(min(self.seq_len, LONGEST_ROW, room / kv_heads)), 1)
         # One query's work for one KV head. It sees half of the row, and each key twice.
@@ -185,7 +224,7 @@ class _Bench:
             rows, start = 1, (length - count) // 2
         else:
             copies = int(min(queries, room) // length)
-            kv_heads = max(kv_heads, min(copies, shape.kv_heads))
+            kv_heads = max(kv_heads, min(copies, spec.kv_heads))
             rows, start = max(min(copies // kv_heads, self.tokens[-1] // length), 1), 0
             count = rows * length
         q = self._random(count, kv_heads * group, size).requires_grad_()
@@ -194,9 +233,31 @@ class _Bench:
 
         @torch.enable_grad()
         def run() -> None:
-            torch.autograd.grad(attention(q, k, v, part.offsets, part.bounds), (q, k, v), q)
+            y = attention(q, k, v, part.offsets, part.bounds, soft_cap=spec.soft_cap)
+            torch.autograd.grad(y, (q, k, v), q)
 
         return _Trial(run, per_query * kv_heads * count)
+
+    def _recurrence(self, spec: DeltaNetSpec, most: float) -> _Trial:
+        """With about `most` work: the sublayer on a stream so narrow that its matmuls take no time."""
+        group, tokens = spec.value_heads // spec.key_heads, min(self.seq_len, self.tokens[-1])
+
+        def with_heads(count: int, device: torch.device | str) -> GatedDeltaNet:
+            sizes = count, count * group, spec.key_size, spec.value_size, spec.conv_size
+            with torch.random.fork_rng(devices=[]):
+                return GatedDeltaNet(1, *sizes, device=device, dtype=self.dtype)
+
+        for_head = (1 + RECURRENCE_BACKWARD) * tokens * Arithmetic.of([with_heads(1, "meta")]).recurrence
+        room = self.room / (16 * tokens * group * max(spec.key_size, spec.value_size))
+        count = max(int(min(most / for_head, room, spec.key_heads)), 1)
+        sublayer, x = with_heads(count, self.device), self._random(tokens, 1).requires_grad_()
+        (part,) = Packing.of(1, tokens).cut([0, tokens], self.device)
+
+        @torch.enable_grad()
+        def run() -> None:
+            torch.autograd.grad(sublayer(x, part.context(())), x, x)
+
+        return _Trial(run, for_head * count)
 
     def _stream(self, tokens: int) -> _Trial:
         if self.device.type == "cuda":  # or it would all stay in the cache
@@ -220,6 +281,21 @@ class _Bench:
     def _random(self, *shape: int) -> Tensor:
         """Not constants, which a GPU multiplies with less power and so at a higher clock."""
         return torch.randn(shape, generator=self.generator, device=self.device, dtype=self.dtype)
+
+
+def _require_working_gpu(error: RuntimeError, in_attention: bool) -> None:
+    """After some errors, such as an illegal address, a process cannot use its GPU again."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        kernel, key = (
+            ("Attention", "fused_attention") if in_attention else ("A matmul", "matmul_accumulation")
+        )
+        raise StrettoError(
+            f"{kernel} failed on this GPU while it was timed ({str(error).partition(chr(10))[0]}). Set "
+            f"train.{key}=false to go without that kernel. For a bug report, run the same command with "
+            "stretto.check in the place of stretto.train."
+        ) from None
 
 
 _HOST = torch.device("cpu")

@@ -40,9 +40,9 @@ def measure_links(config: TrainConfig, shape: GPTConfig, hardware: Hardware, wor
     """
     if hardware.ranks == 1:
         return None
-    assert shape.ffn_size
     # No step sends more at once than the weights. The buffer must also leave room on a small device.
-    weights = 4 * shape.hidden_size * (shape.vocab_size + shape.layers * 4 * shape.ffn_size)
+    inner = sum(layer.feed_forward.size for layer in shape.all_layers())
+    weights = 4 * shape.hidden_size * (shape.vocab_size + 4 * inner)
     most = min(LARGEST[hardware.device], weights, hardware.memory / 16)
     timeout = timedelta(seconds=config.parallel.timeout)
 
