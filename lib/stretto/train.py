@@ -5,11 +5,13 @@ torchrun --nproc-per-node 2 -m stretto.train data.train=corpus/ parallel.tp=2 ru
 
 from stretto.cli import Command
 from stretto.config import TrainConfig
+from stretto.runtime.heap import without_collections
 
 
 def work(config: TrainConfig) -> float | bool | None:
     if config.dry_run:
-        from stretto.training.dry_run import dry_run
+        with without_collections():
+            from stretto.training.dry_run import dry_run
 
         dry_run(config)
         return None

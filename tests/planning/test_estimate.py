@@ -142,3 +142,9 @@ def test_activations_are_estimated_for_the_rows_that_run():
         return memory(job(overrides)[1], planned(overrides), 128)["activations"]
 
     assert activations("train.global_batch=80") == activations("train.global_batch=40")
+
+
+@pytest.mark.parametrize("overrides", ["model=gpt2-124m", "model=gptj-6b parallel.tp=3"])
+def test_one_layer_stands_for_all_that_are_equal(overrides):
+    facts = job(f"{overrides} model.layers=3")[1]
+    assert facts == ModelFacts._of_built(facts.blueprint, facts.tp, facts.blueprint.build_on_meta(facts.tp))

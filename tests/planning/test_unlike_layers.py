@@ -14,6 +14,7 @@ from stretto.comm.mesh import Mesh
 from stretto.models.config import GPTConfig
 from stretto.models.layer_spec import AttentionSpec, DeltaNetSpec, FeedForwardSpec, LayerSpec, RopeSpec
 from stretto.nn.costs import Arithmetic, horizon
+from stretto.ops import delta_rule_chunks
 from stretto.ops.cpu import matmul
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.candidate import Candidate
@@ -64,7 +65,11 @@ def estimate_and_peak(_, shape, tp, pp, overrides):
     keys = f"device=cpu data.seq_len=1024 train.global_batch=1 parallel.tp={tp} parallel.pp={pp} {overrides}"
     space = space_of(shape, keys, Hardware("cpu", tp * pp, GIB))
     choice = choose_in(space, Rates.assumed("cpu"))
-    with Mesh(tp, "cpu", pp=pp) as mesh, mock.patch.object(matmul, "MKL_IS_SLOW", False):
+    with (
+        Mesh(tp, "cpu", pp=pp) as mesh,
+        mock.patch.object(matmul, "MKL_IS_SLOW", False),
+        mock.patch.object(delta_rule_chunks, "CPU_BLOCK", 2**14),  # its few MB would outweigh this model
+    ):
         needs = memory_by_rank(choice.model, choice.plan, 1024)[mesh.pp_rank]
         return needs["activations"], measure_step(space.config, choice.model, choice.plan, mesh).growth
 
@@ -80,7 +85,6 @@ def estimate_and_peak(_, shape, tp, pp, overrides):
 )
 def test_the_estimate_is_near_the_live_bytes(ranks, model, tp, pp, overrides):
     found = ranks.run(tp * pp, estimate_and_peak, model(32), tp, pp, overrides)
-    print(found, [round(e / p, 2) for e, p in found])
     assert all(0.93 * peak < estimate < 1.25 * peak for estimate, peak in found)
 
 
@@ -120,8 +124,8 @@ def test_a_step_takes_as_long_as_each_layers_own_arithmetic():
 def test_a_cut_sends_the_values_that_later_layers_read():
     shape, bus = windowed(64), 1e3
     slow = replace(ARITHMETIC, bus=LinkSpeed(bus, 0.0))
-    # The stream, the tokens' embedding, the weight of its norm, and two layers' keys and values.
-    values = 256 + 256 + 64 + 2 * 2 * (64 + 128)
+    # The stream, the tokens' embedding, the weight of its norm, and the keys and values for the last layer.
+    values = 256 + 256 + 64 + 2 * 2 * 128
     assert seconds(shape, 512, slow, pp=2) == pytest.approx(2 * 512 * 2 * values / bus, 0.01)
 
 

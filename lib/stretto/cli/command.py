@@ -6,6 +6,7 @@ own defaults. So the four things that it is made of come from `hydra._internal`,
 """
 
 import argparse
+import gc
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -51,6 +52,7 @@ class Command:
             abort(error)
         if "WORLD_SIZE" in os.environ:
             leave()
+        gc.freeze()  # or Python would end with several collections of all that torch has imported
 
     def __call__(self, arguments: Sequence[str] | None) -> None:
         parser, flags, composer = self._read(arguments)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import MISSING, asdict, dataclass, fields, replace
+from functools import lru_cache
 from typing import Any, Self
 
 from stretto.errors import StrettoError, require_choice
@@ -118,8 +119,10 @@ class GPTConfig:
         self.layer(0)  # a spec checks its own sizes
 
     def layer(self, index: int) -> LayerSpec:
-        if self.layer_specs is not None:
-            return self.layer_specs[index]
+        return self._plain_layer() if self.layer_specs is None else self.layer_specs[index]
+
+    @lru_cache(16)  # noqa: B019 (a config is small, and a search for a layout asks thousands of times)
+    def _plain_layer(self) -> LayerSpec:
         assert self.kv_heads and self.head_size and self.ffn_size
         turned = self.head_size if self.rope_size is None else self.rope_size
         rope = None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -58,7 +58,6 @@ class StepShape(NamedTuple):
 class PartFacts:
     """About the embedding, one step of a block, or the head."""
 
-    name: str
     layer: int | None  # None for the embedding and the head
     shape: StepShape
     arithmetic: Arithmetic
@@ -88,7 +87,6 @@ class PartFacts:
             uncounted.difference_update(own)
             found.append(
                 cls(
-                    part.name,
                     layer,
                     shape,
                     arithmetic,
@@ -186,7 +184,16 @@ class ModelFacts:
 
     @classmethod
     def of(cls, blueprint: Blueprint, tp: int) -> "ModelFacts":
-        model = blueprint.build_on_meta(tp)
+        shape = blueprint.architecture
+        if shape.layer_specs or blueprint.target or blueprint.lora:
+            return cls._of_built(blueprint, tp, blueprint.build_on_meta(tp))
+        # To build a hundred equal layers for each `tp` would take seconds.
+        model = replace(blueprint, architecture=shape.shrunk(1)).build_on_meta(tp)
+        assert isinstance(model, LanguageModel)
+        return cls._of_built(blueprint, tp, model)._repeated(ParameterCounts.of(model.decoder.blocks))
+
+    @classmethod
+    def _of_built(cls, blueprint: Blueprint, tp: int, model: nn.Module) -> "ModelFacts":
         slices = [module.slices for module in model.modules() if isinstance(module, ParallelContextDecoder)]
         unstageable = why_unstageable(model)
         in_parts = Blueprint(blueprint.architecture).build_on_meta(tp) if unstageable else model
@@ -201,3 +208,19 @@ class ModelFacts:
             parts=PartFacts.of_all(in_parts, blueprint.architecture, tp),
             unstageable=unstageable,
         )
+
+    def _repeated(self, block: ParameterCounts) -> "ModelFacts":
+        """For all layers, from the facts of a build that has only the first."""
+        (first, *steps, last), layers = self.parts, self.blueprint.architecture.layers
+        repeated = [
+            replace(
+                step,
+                layer=layer,
+                parameters=frozenset(name.replace(".0.", f".{layer}.", 1) for name in step.parameters),
+            )
+            for layer in range(layers)
+            for step in steps
+        ]
+        counts = zip(astuple(self.parameters), astuple(block), strict=True)
+        parameters = ParameterCounts(*(count + (layers - 1) * in_block for count, in_block in counts))
+        return replace(self, parameters=parameters, parts=(first, *repeated, last))

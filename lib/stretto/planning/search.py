@@ -14,6 +14,7 @@ from stretto.planning.plan import Plan
 from stretto.planning.ranking import rank
 from stretto.planning.rates import Rates
 from stretto.planning.space import Space
+from stretto.runtime.heap import without_collections
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ def choose_plan(
     return choose_in(Space(config, blueprint, hardware), rates or Rates.assumed(hardware.device))
 
 
+@without_collections()
 def choose_in(space: Space, rates: Rates, kept: dict[str, Any] | None = None) -> Choice:
     """`kept` are the overrides of an earlier choice, which stands if it still fits."""
     config, notes = space.config, []

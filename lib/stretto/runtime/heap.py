@@ -4,8 +4,7 @@ import ctypes
 import gc
 import platform
 from collections.abc import Iterator
-
-from stretto.runtime.host_limits import room_for_tensors
+from contextlib import contextmanager
 
 GAPS = 3  # bytes that a heap may lose for each byte of tensors that come and go; half of that was seen
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
@@ -23,14 +22,26 @@ def keep_freed_memory(keeps: bool) -> None:
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**25 if keeps else 2**17)
 
 
-def suit_heap_to(peak: float, passing: float) -> None:
+def suit_heap_to(peak: float, passing: float, room: float) -> None:
     """For a job whose tensors take `peak` bytes, of which `passing` come and go in each step."""
-    keep_freed_memory(peak + GAPS * passing <= room_for_tensors())
+    keep_freed_memory(peak + GAPS * passing <= room)
 
 
 def trim() -> None:
     if _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """For work that makes many small objects and few cycles."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def with_short_collections(steps: Iterator[int]) -> Iterator[int]:

@@ -26,6 +26,7 @@ from stretto.planning.space import Space
 from stretto.planning.summary import summary
 from stretto.runtime.faults import stop_requests
 from stretto.runtime.heap import suit_heap_to, with_short_collections
+from stretto.runtime.host_limits import room_for_tensors
 from stretto.runtime.launch import choose_device
 from stretto.runtime.progress import announce
 from stretto.training import run_folder
@@ -177,7 +178,7 @@ class Trainer:
         if mesh.device.type == "cpu":
             needs = memory(self.facts, plan, self.rows.seq_len)
             passing = sum(needs.get(name, 0) for name in ("activations", "gradients", "buffers"))
-            suit_heap_to(sum(needs.values()), passing)
+            suit_heap_to(sum(needs.values()), passing, room_for_tensors())
         torch.manual_seed(config.train.seed)  # for a user's class, which draws its own initial values
         model = self.blueprint.build(mesh.tp_group, **model_options(config, self.facts, plan))
         fill = self.blueprint.start(model, config.train.seed)
