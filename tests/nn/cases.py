@@ -1,5 +1,7 @@
 """Small models with awkward values, and comparisons with the dense oracle."""
 
+from dataclasses import replace
+
 import torch
 
 from stretto.nn import GPTConfig, LanguageModel, RopeScaling, add_lora, load_full_state_dict, shards
@@ -27,6 +29,26 @@ CONFIGS = {
     ),
     "neox": GPTConfig(**SMALL, heads=4, block="parallel", activation="gelu", positions="rope", norm_eps=0.1),
 }  # fmt: skip
+
+
+def _listed(base, count, attention=(), **changes):
+    specs = [replace(base.layer(0), **changes).with_attention(**dict(attention))] * count
+    return replace(base, layers=count).with_layers(specs)
+
+
+def _sharing(config):
+    """The third layer reads the second one's keys and values, and the last the first one's."""
+    *first, third, last = config.layer_specs
+    return config.with_layers([*first, third.with_attention(kv_from=1), last.with_attention(kv_from=0)])
+
+
+# Blocks that do more than add two sublayers' results.
+UNLIKE = {
+    "scaled": _listed(CONFIGS["gpt2"], 2, residual_scale=0.3),
+    "after": _listed(replace(CONFIGS["llama"], qkv_bias=True), 2, {"qk_norm": "whole"}, norms="after"),
+    "both": _listed(CONFIGS["gpt2"], 2, norms="both", residual_scale=0.7, has_output_scale=True),
+    "carried": _sharing(_listed(CONFIGS["llama"], 4, norms="both", has_output_scale=True, embedding_size=5)),
+}
 
 
 def random_weights(module, seed=0):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.nn import dense
-from tests.nn.cases import CONFIGS, assert_shares, batch, build, gradients
+from tests.nn.cases import CONFIGS, UNLIKE, assert_shares, batch, build, gradients
 from tests.pipeline.tools import mesh_of, over_ranks, staged, step
 from tests.ranks import assert_near
 
@@ -43,7 +43,7 @@ def matches_dense(
     seed=0,
     **options,
 ):
-    mesh, config = mesh_of(*layout), replace(CONFIGS[name], layers=layers)
+    mesh, config = mesh_of(*layout), UNLIKE.get(name) or replace(CONFIGS[name], layers=layers)
     model, weights = build(mesh.tp_group, config, slices=slices, **options)
     pipeline = staged(model, mesh, per_rank, seed)
     batches = [ragged(config, rows, length, seed + i) for i in range(count * mesh.replicas)]

@@ -15,7 +15,7 @@ from tests.pipeline.engines import make_engine, rows_of, train
 from tests.ranks import DEVICE
 from tests.streams import Race, simulated_streams
 from tests.streams.test_training import STEPS, assert_named, forget_the_inputs
-from tests.training.engine_tools import GPT2, LLAMA, batch_of, reference, state_of
+from tests.training.engine_tools import CARRYING, GPT2, LLAMA, batch_of, reference, state_of
 from tests.training.test_engines import assert_matches
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="the simulation stands in for a GPU")
@@ -45,6 +45,7 @@ def race_free(_, config, **options):
     [
         pytest.param(LLAMA, {"pp": 4, "per_rank": 1}, 1e-4, id="alone"),
         pytest.param(GPT2, {"pp": 2, "tp": 2}, 1e-4, id="tied, with TP"),
+        pytest.param(CARRYING, {"pp": 2, "tp": 2}, 1e-4, id="post norms, sums and carried values"),
         pytest.param(LLAMA, {"pp": 2, "zero": 1}, 1e-4, id="with replicas at stage 1"),
         pytest.param(LLAMA, {"pp": 2, "tp": 2, "again": True, "wire": "int8"}, 0.1, id="recomputed, int8"),
     ],

@@ -17,6 +17,7 @@ from tests.nn.test_exactness import check_model
 from tests.ranks import DEVICE
 from tests.streams import simulated_streams
 from tests.training.engine_tools import (
+    CARRYING,
     GPT2,
     LLAMA,
     OPTIM,
@@ -75,6 +76,7 @@ def race_free(group, *job, **options):
         ),
         pytest.param(2, 1, SHALLOW, {"lora": True, "recompute": "full"}, 1e-4, id="LoRA, recomputed"),
         pytest.param(4, 0, GROUPED, {}, 1e-4, id="shared KV heads"),
+        pytest.param(2, 1, CARRYING, {}, 1e-4, id="post norms, sums and carried values"),
         pytest.param(1, 1, Ordinary, {}, 1e-4, id="a user's class"),
     ],
 )

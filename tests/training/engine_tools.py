@@ -23,6 +23,9 @@ LLAMA = GPTConfig(
     positions="rope", tied=False,
 )  # fmt: skip
 GPT2 = GPTConfig(VOCAB, 15, 2, 3, max_positions=LENGTH)
+# The second layer reads the first one's keys and values, and each has an embedding of its own.
+_LAYER = dataclasses.replace(LLAMA.layer(0), norms="both", has_output_scale=True, embedding_size=5)
+CARRYING = LLAMA.with_layers([_LAYER, _LAYER.with_attention(kv_from=0)])
 # LoRA's options. At TP 2 the second rank has none of the tokens, and both hold the one KV head.
 CHOSEN = {
     "targets": ["qkv.0", "qkv.2", "down"],
