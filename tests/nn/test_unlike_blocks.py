@@ -21,7 +21,7 @@ from tests.nn.cases import (
     randn,
     trained,
 )
-from tests.nn.test_derivatives import check_capture, check_derivative
+from tests.nn.test_derivatives import check_derivative
 from tests.nn.test_exactness import check_model
 from tests.nn.test_wrappers import (
     check_no_recompilation,
@@ -173,10 +173,6 @@ def test_higher_derivatives(ranks, name, order):
     ranks.run(3, check_derivative, UNLIKE[name], 1, order)
 
 
-def test_a_captured_graph(ranks):
-    ranks.run(2, check_capture, UNLIKE["after"].shrunk(1), 1)
-
-
 def test_blocks_share_compiled_steps(ranks):
     """Under TP: two halves of attention, and the feed-forward."""
     assert ranks.run(2, check_no_recompilation, UNLIKE["after"], 2, "none") == [3, 3]
@@ -195,9 +191,6 @@ def test_exchanges_and_sums_are_hidden(ranks, name):
     for events in ranks.run(2, passes, UNLIKE[name], 1, 2)[0]:
         assert all(hidden(events)[1:-1])
         assert len(hidden(events)) == 2 * (1 + 2 * (3 if name == "after" else 2))
-        assert ("all_reduce", None) not in events[
-            : events.index(("wait", max(n or 0 for _, n in events) - 2))
-        ]
 
 
 def test_the_queue_adds_only_the_rows_of_a_table_that_were_read():

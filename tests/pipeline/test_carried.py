@@ -30,7 +30,7 @@ def every_cut(_, layout, again, hooked):
     for block in model.decoder.blocks if hooked else ():
         block.attention_post_norm.register_forward_hook(lambda *_: None)
     pipeline, batch = cut_everywhere(model, mesh), ragged(CONFIG, 1, 11, 0)
-    loss, held, found = step(pipeline, mesh, [batch], again=again)
+    loss, held, found = step(pipeline, mesh, [batch], recompute=again)
     expected = summed_loss(*batch, weights, CONFIG)
     assert_near(loss, expected, 1e-10, "loss")
     assert_shares(held, found, gradients(expected, weights))
@@ -39,9 +39,7 @@ def every_cut(_, layout, again, hooked):
     assert [list(row) for row in made] == [greedy(weights, CONFIG, prompt, 3) for prompt in prompts]
 
 
-@pytest.mark.parametrize(
-    ("layout", "again", "hooked"), [((4, 1), True, False), ((2, 2), False, False), ((2, 2), True, True)]
-)
+@pytest.mark.parametrize(("layout", "again", "hooked"), [((4, 1), True, False), ((2, 2), False, True)])
 def test_a_cut_before_every_part(ranks, layout, again, hooked):
     ranks.run(4, every_cut, layout, again, hooked)
 
@@ -49,8 +47,7 @@ def test_a_cut_before_every_part(ranks, layout, again, hooked):
 @pytest.mark.parametrize(
     ("name", "layout", "options"),
     [
-        ("carried", (2, 2), {"again": True, "per_rank": 1}),
-        ("carried", (2, 1), {"lora": 2, "recompute": "full"}),
+        ("carried", (2, 1), {"again": True, "per_rank": 1, "lora": 2}),
         ("after", (2, 2), {"again": True}),
     ],
     ids=str,

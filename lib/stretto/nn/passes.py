@@ -168,13 +168,10 @@ class Pass:
         if self.gradients is None or self.staged or not (self.gradients.defers and self.overlaps):
             return None
         assert isinstance(self.run, Runner)
-        return Balance(
-            self.gradients,
-            turns_of(self.steps, self.slices, self.run.recompute),
-            len(self.slices),
-            from_partial,
-            to_head,
-        )
+        turns = turns_of(self.steps, self.slices, self.run.recompute)
+        steps = (step for step in self.steps for _ in self.slices)
+        turns = [turn.halved() if step.before_sum else turn for turn, step in zip(turns, steps, strict=True)]
+        return Balance(self.gradients, turns, len(self.slices), from_partial, to_head)
 
     @contextmanager
     def _own_random_numbers(self) -> Iterator[None]:

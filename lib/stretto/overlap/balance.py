@@ -27,6 +27,10 @@ class Turn(NamedTuple):
     backward: float  # without the weights' gradients
     weight_gradients: float
 
+    def halved(self) -> "Turn":
+        """For a step in two halves, of which only one runs beside an exchange."""
+        return self._replace(forward=self.forward / 2, backward=self.backward / 2)
+
 
 def fill_up(loads: Sequence[float], extra: float) -> list[float]:
     """Share out `extra` so that it raises the lowest `loads` to one level."""

@@ -192,19 +192,14 @@ class ParallelSchedule(Schedule):
         if step.before_sum is None:
             yield from ((x, h, ()) for x, h in arrivals)
             return
-        first, exact, halfway = (
-            Step(step.norm, step.before_sum, 0.0, step.modules),
-            replace(self.link, wire="exact"),
-            [],
-        )
+        first = Step(step.norm, step.before_sum, 0.0, step.modules)
+        exact, halfway = replace(self.link, wire="exact"), []
         for i, (x, h) in enumerate(arrivals):
+            given = Given(self.carrier.read(step.reads, i))
             with labelled(f"slice {i}: compute"):
-                half = self.run_part(
-                    first, x, None, self.slices[i], (), Given(self.carrier.read(step.reads, i))
-                )
-            halfway.append(
-                (x, h, half.handed, self._start(Exchange(exact, f"slice {i} sum"), i, half.y, None))
-            )
+                half = self.run_part(first, x, None, self.slices[i], (), given)
+            handle = self._start(Exchange(exact, f"slice {i} sum"), i, half.y, None)
+            halfway.append((x, h, half.handed, handle))
         for i in range(len(halfway)):
             x, h, handed, handle = halfway.pop(0)
             yield x, h, (self._wait(i, handle)[0], *handed)
@@ -216,11 +211,10 @@ class ParallelSchedule(Schedule):
         rest = Step(None, _unchanged, step.dropout, step.modules, step.post_norm, step.scale)
         y = self.run_part(rest, total[:real], None, self.slices[i], (), NOTHING).y
         h = h + F.pad(y, (0, 0, 0, len(h) - len(y)))
+        h = h if step.stream_scale is None else step.stream_scale(h)
         place = self.done + 1
         kind = Stay if self._kind_before(place, PLAIN) is Scatter else Gather
-        return self._lead_to(
-            place, kind, i, h if step.stream_scale is None else step.stream_scale(h), None, PLAIN
-        )
+        return self._lead_to(place, kind, i, h, None, PLAIN)
 
     def _kind_before(self, place: int, addition: Addition) -> type[Exchange]:
         """Of the exchange before the step at `place`, or after the last step."""

@@ -21,7 +21,7 @@ from stretto.runtime.private import expect_other_sizes
 RECOMPUTE = ("none", "cheap", "full")
 # Attention with dropout is not among them: to skip it would shift the masks of all later dropout.
 _MATMULS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "stretto::matmul")
-_COSTLY = (*_MATMULS, "stretto::attention", "stretto::attention_continued")
+_COSTLY = (*_MATMULS, "stretto::attention", "stretto::attention_continued", "stretto::delta_rule")
 
 
 type Update = Callable[[Tensor, Context], Partial]
