@@ -6,6 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from stretto import export
+from stretto.data import load_tokenizer
 from stretto.errors import StrettoError
 from stretto.hf import GPT, Pretrained
 from tests.hf import wrapped
@@ -95,6 +97,9 @@ def test_carried_weights_in_fp8_are_dequantised_too(ranks, tmp_path, name):
     expected = quantize(folder, "blocks")
     ranks.run(2, load_and_save, folder, tmp_path / "out")
     assert_holds(tmp_path / "out", expected)
+    load_tokenizer(None).save(folder)
+    export.command([f"model.pretrained={folder}", f"out={tmp_path / 'by command'}"])
+    assert_holds(tmp_path / "by command", expected)
 
 
 def test_a_rank_dequantises_only_its_share(editable, monkeypatch):

@@ -12,6 +12,7 @@ PAD = min(set(range(VOCAB)) - set(IDS.flatten().tolist()))  # transformers does 
 TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 GEMMA4_TOWER = {**TOWER, "num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4}
 QWEN_TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 24}
+UNIFIED_TOWER = {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8}
 PIXTRAL = {**TOWER, "model_type": "pixtral", "head_dim": 4, "patch_size": 2, "image_size": 4}
 # For each, the name of its text model and its own settings.
 WRAPPED = {
@@ -21,6 +22,7 @@ WRAPPED = {
         "gemma3",
         {"vision_config": {**TOWER, "image_size": 4, "patch_size": 2}, "mm_tokens_per_image": 4},
     ),
+    "gemma4_unified": ("gemma4-keys-as-values", {"vision_config": UNIFIED_TOWER}),
     "mistral3": ("ministral3", {"vision_config": PIXTRAL}),
     "mistral3-older": ("mistral", {"vision_config": PIXTRAL}),
 }
@@ -33,7 +35,7 @@ def build(name, vocab_size=VOCAB, eos_token_id=2):
     text, settings = WRAPPED[name]
     ids = {"vocab_size": vocab_size, "bos_token_id": 1, "eos_token_id": eos_token_id, "pad_token_id": None}
     text = copy.deepcopy(CONFIGS[text]) | ids
-    if name == "gemma4":
+    if name.startswith("gemma4"):
         text |= {"vocab_size_per_layer_input": vocab_size, "pad_token_id": PAD}
     config = AutoConfig.for_model(name.partition("-")[0], text_config=text, **copy.deepcopy(settings))
     config.tie_word_embeddings = config.text_config.tie_word_embeddings

@@ -131,6 +131,11 @@ class Pretrained:
         self.fill(place, values)
         return values
 
+    def read(self, name: str) -> Tensor:
+        """The whole logical tensor `name`, in fp32."""
+        count = sum(len(rows) for stored in self._layout[name] for rows in stored.rows)
+        return self.rows(name, [range(count)])
+
     def lora(self) -> Lora:
         """The adapter as Stretto trains it: each of transformers' modules has factors of its own."""
         adapter, names = self.adapter, self.names

@@ -49,7 +49,10 @@ WRAPPERS = {
             has_older_names=True,
         ),
         Wrapper(
-            "mistral3", "Mistral3ForConditionalGeneration", ("mistral", "ministral3"), has_older_names=True
+            "mistral3",
+            "Mistral3ForConditionalGeneration",
+            ("mistral", "ministral", "ministral3"),
+            has_older_names=True,
         ),
     )
 }
@@ -161,7 +164,7 @@ def _text_config(wrapper: Wrapper, json: Json) -> Json:
     # A wrapper with one kind of text model builds that, whatever the text config calls itself.
     model_type = text.get("model_type", wrapper.texts[0]) if len(wrapper.texts) > 1 else wrapper.texts[0]
     if model_type not in wrapper.texts:
-        raise unsupported("model_type", model_type, " and ".join(wrapper.texts))
+        raise unsupported("model_type", model_type, ", ".join(wrapper.texts))
     return _without(text, quantization.KEY, *wrapper.ignored) | {"model_type": model_type}
 
 

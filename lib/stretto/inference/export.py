@@ -7,9 +7,8 @@ from pathlib import Path
 from stretto.config import ExportConfig
 from stretto.data import DataConfig
 from stretto.errors import StrettoError
-from stretto.hf import GPT, export, files
+from stretto.hf import export, files
 from stretto.hf.carried import Carried
-from stretto.hf.tensors import Read
 from stretto.inference.trained import Trained
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.precision import weight_dtype
@@ -29,9 +28,7 @@ def export_model(config: ExportConfig) -> None:
     _require_unused(Path(config.out).expanduser().resolve(), config, trained)
     shape, metadata = blueprint.architecture, [trained.metadata]
     base = carried = None
-    read: Read
     if isinstance(weights, Saved):
-        read = weights.read
         if shape.positions == "rope":  # servers refuse a prompt that is longer than this
             shape = replace(
                 shape, max_positions=max(shape.max_positions, weights.info["config"]["data"]["seq_len"])
@@ -42,11 +39,10 @@ def export_model(config: ExportConfig) -> None:
             carried = _carried(trained, digest)
             metadata = [carried.folder]
     else:
-        read, metadata = GPT.from_pretrained(weights.path).get_parameter, weights.metadata
-        carried = weights.weights.carried()
+        metadata, carried = weights.metadata, weights.weights.carried()
     export(
         shape,
-        read,
+        weights.read,
         config.out,
         metadata=metadata,
         carried=carried,

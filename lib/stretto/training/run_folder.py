@@ -140,7 +140,9 @@ def check_same_keys(folder: str, saved: dict[str, Any], fixed: dict[str, Any]) -
         grown if fixed["model.pretrained"] and fixed["model.pretrained"] == before["model.pretrained"] else {}
     )
     changes = [
-        f"{names.get(key, key)} was {before[key]} and is now {value}"
+        f"{key} has changed"  # its value takes pages
+        if key == "model.layer_specs"
+        else f"{names.get(key, key)} was {before[key]} and is now {value}"
         for key, value in json.loads(json.dumps(fixed)).items()
         if before.get(key, value) != value
     ]
