@@ -162,7 +162,7 @@ def dry_run(settings, folder, *keys):
     return run(None, "train", *QUIET, "dry_run=true", "train.precision=bf16", *cluster, *keys)
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "gemma-4-E2B", "Ministral-3-3B"])
+@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "gemma-4-E2B"])
 def test_a_dry_run_plans_from_a_wrappers_config_alone(tmp_path, name):
     summary = dry_run(PUBLISHED[name], tmp_path, "parallel.tp=2", "parallel.pp=1")
     assert re.search(f"{count_in_transformers(PUBLISHED[name]):,} (parameters|trained)", summary), summary

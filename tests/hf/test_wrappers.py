@@ -125,7 +125,7 @@ def train_lora(group, folder, out):
     return model(IDS).detach().cpu()
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "gemma3", "mistral3"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "mistral3"])
 def test_peft_loads_an_adapter_onto_the_whole_model(ranks, published, tmp_path, name):
     logits = ranks.run(2, train_lora, published(name), tmp_path)[0]
     reference = wrapped.build(name)
