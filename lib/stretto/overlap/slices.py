@@ -255,7 +255,7 @@ class Context:
         self, q: Tensor, k: Tensor, v: Tensor, window: int | None, dropout: float, *scores: Any
     ) -> Tensor:
         earlier_k, earlier_v = self._swap(k), self._swap(v)
-        options = self.slice.offsets, self.slice.bounds, window or 0, dropout, *scores
+        options: tuple[Any, ...] = self.slice.offsets, self.slice.bounds, window or 0, dropout, *scores
         if earlier_k is None or earlier_v is None:
             return attention(q, k, v, *options)
         return continued_attention(q, k, v, (earlier_k, earlier_v), *options)
