@@ -8,6 +8,7 @@ from typing import Any
 
 from stretto.errors import StrettoError
 from stretto.hf.families import FAMILIES, Family
+from stretto.hf.rules import Rule
 from stretto.hf.settings import Json, Key, Only, Setting, unsupported
 from stretto.models.config import ROPE_KEYS, GPTConfig
 
@@ -105,8 +106,9 @@ def overridden(family: Family, config: GPTConfig, keys: Json, prefix: str = "") 
 
 def _write(family: Family, config: GPTConfig) -> Json:
     json: Json = {"model_type": family.model_type, "architectures": [family.architecture]}
-    for setting in (*_EVERY_FAMILY, *family.settings, *family.rules):
-        json |= setting.write(config)
+    entries: tuple[Setting | Rule, ...] = (*_EVERY_FAMILY, *family.settings, *family.rules)
+    for entry in entries:
+        json |= entry.write(config)
     return json
 
 

@@ -35,7 +35,7 @@ class RopeParameters:
 
     @property
     def kind(self) -> str:
-        return self.values.get("rope_type", self.values.get("type", "default"))
+        return str(self.values.get("rope_type", self.values.get("type", "default")))
 
     def get(self, name: str, kind: Any, default: Any = None) -> Any:
         value = self.values.get(name)

@@ -67,7 +67,7 @@ def _attention(config: GPTConfig, spec: AttentionSpec, layer: int, common: dict[
     rope, growth = spec.rope, spec.query_growth
     sizes = config.hidden_size, spec.heads, spec.kv_heads, spec.head_size
     is_read = any(other.kv_from == layer for other in config.layer_specs or ())
-    options = common | {
+    options: dict[str, Any] = common | {
         "rotary": Rotary(rope.size, rope.base, rope.interleaved, rope.scaling) if rope else None,
         "window": spec.window,
         "scale": spec.scale,
