@@ -266,5 +266,9 @@ def test_a_key_that_listed_layers_would_silence_is_refused():
         replace(config, ffn_size=8)
     with pytest.raises(StrettoError, match="gated=False would have no effect"):
         GPTConfig.from_dict(config.to_dict() | {"gated": False})
+    keys = config.to_dict()
+    keys["layer_specs"][0]["mixer"]["heads"] = None
+    with pytest.raises(StrettoError, match="heads=None must be a number"):
+        GPTConfig.from_dict(keys)
     with pytest.raises(StrettoError, match="list of layers=3"):
         replace(config, layers=3)

@@ -21,6 +21,7 @@ from stretto.models.rope_scaling import (
     YarnScaling,
     yarn_amplitude,
 )
+from stretto.runtime.options import Bounds
 
 FRACTION, ORIGINAL = "partial_rotary_factor", "original_max_position_embeddings"
 _SPELLINGS = {"kind": "rope_type", "original_positions": ORIGINAL, "fraction": FRACTION}
@@ -46,6 +47,7 @@ class RopeParameters:
         fraction = 1.0 if self.kind == "proportional" else self.get(FRACTION, float, 1.0)
         if fraction != 1 and not partial:
             raise unsupported(FRACTION, fraction, "only 1.0 in this family")
+        Bounds(above=0, most=1).require(FRACTION, fraction, whole=False)
         return RopeSpec(
             int(head_size * fraction), self.get("rope_theta", float), False, self._scaling(positions)
         )

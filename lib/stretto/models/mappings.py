@@ -26,8 +26,12 @@ def parse(key: str, value: Any, *classes: Any) -> Any:
             _keys_of(key, chosen) + (f" Or set its kind to one of {others}." if others else "")
         )
     for declared in fields(chosen):
-        if declared.type is bool and not isinstance(given.get(declared.name, False), bool):
-            raise StrettoError(f"{key}.{declared.name}={given[declared.name]} must be true or false.")
+        value = given.get(declared.name, declared.default)
+        if declared.type is bool and not isinstance(value, bool):
+            raise StrettoError(f"{key}.{declared.name}={value} must be true or false.")
+        is_number = declared.type in (int, float, int | None, float | None)
+        if is_number and not isinstance(value, int | float | declared.type):
+            raise StrettoError(f"{key}.{declared.name}={value} must be a number.")
     return chosen(**given)
 
 
