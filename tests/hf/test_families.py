@@ -19,6 +19,7 @@ from tests.ranks import DEVICE, assert_near
 ROW, ROW_LABELS, OFFSETS = IDS.view(1, -1), LABELS.view(1, -1), [0, 2, 15, 16, 26]
 DOCUMENTS = [slice(*ends) for ends in pairwise(OFFSETS)]
 TARGETS = sum(int((ROW_LABELS[0, document][1:] != -100).sum()) for document in DOCUMENTS)
+SAME_MATRICES = ("ministral3", "gemma2", "gemma3", "olmo3", "smollm3", "granite")  # as another family's
 PROMPTS, NEW_TOKENS = [IDS[0, :3].tolist(), IDS[1, :12].tolist()], 4
 
 
@@ -118,7 +119,7 @@ def train_lora_and_export(group, folder, out):
 
 
 @pytest.mark.filterwarnings("error:.*(fan_in_fan_out|adapter keys)")
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in SAME_MATRICES])
 def test_lora_loads_merged_in_transformers_and_as_an_adapter_in_peft(ranks, saved, tmp_path, name):
     from peft import AutoPeftModelForCausalLM
 
