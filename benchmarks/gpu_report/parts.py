@@ -104,6 +104,38 @@ def kernels(cards: int, overrides: list[str], log: Path) -> Part:
     return Part("Tests on one device", commands)
 
 
+def unlike_layers(cards: int, overrides: list[str], log: Path) -> Part:
+    tests = (
+        "tests/ops/test_attention.py::test_a_scale_and_a_soft_cap tests/ops/test_delta_rule.py "
+        "tests/ops/test_norm.py tests/ops/test_scaled_ends.py tests/ops/test_triton.py::test_softmax "
+        "-k 'not opcheck and not 3-'"  # which need three ranks
+    )
+    checks = [
+        Command(f"The check of {name}", _families("check", [name], overrides, log), 300, HYDRA, lines="")
+        for name in ("qwen3_5", "gemma4")
+    ]
+    return Part("Kernels of unlike layers", [_tests(cards, "Tests", 200, tests), *checks])
+
+
+def families(cards: int, overrides: list[str], log: Path) -> Part:
+    """The most wanted come first, as the time may run out. The proof has its own part."""
+    arguments = _families("steps", [] if cards else ["qwen3_5"], ["train.prove=false", *overrides], log)
+    return Part("The newer families", [Command("Whole steps", arguments, 455, HYDRA)])
+
+
+def _families(part: str, names: list[str], overrides: list[str], log: Path) -> list[str]:
+    options = [
+        "--parts",
+        part,
+        "--rounds",
+        "1",
+        "--log",
+        str(log),
+        *(["--families", *names] if names else []),
+    ]
+    return [*_python("-m benchmarks.families"), *overrides, *options]
+
+
 def one_device(
     title: str, case: str, contenders: list[str], cards: int, overrides: list[str], log: Path
 ) -> Part:
@@ -159,6 +191,8 @@ PARTS: dict[str, Callable[[int, list[str], Path], Part]] = {
     "llama": partial(one_device, "Llama-1B in bf16", "Llama", ["Stretto", "torchtitan", *_TRANSFORMERS]),
     "nccl": nccl,
     "pipeline": pipeline,
+    "unlike": unlike_layers,
+    "families": families,
     "gpt2": partial(one_device, "GPT-2", "GPT-2", ["Stretto", "Stretto, fp8", *_TRANSFORMERS]),
     "fp8": partial(
         one_device,

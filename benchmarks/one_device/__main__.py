@@ -8,18 +8,15 @@ import argparse
 import math
 import re
 import sys
-import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import median
 
 import torch
 
 from benchmarks.one_device import cases
 from benchmarks.one_device.cases import Case
-from benchmarks.one_device.clock import Result
-from benchmarks.one_device.contenders import COMPILED, SAME_PRODUCTS, STRETTO, Contender, contenders, measure
+from benchmarks.one_device.contenders import COMPILED, SAME_PRODUCTS, STRETTO, Contender, contenders
+from benchmarks.one_device.race import Record, race
 
 # The speed-up to reach on an H100, by case, against each contender whose name matches.
 TARGETS = {
@@ -28,47 +25,15 @@ TARGETS = {
 }
 
 
-@dataclass
-class Record:
-    """A contender's rounds. The first starts with no compiled kernels, and the others find its."""
-
-    contender: Contender
-    results: list[Result] = field(default_factory=list)
-    first_steps: list[float] = field(default_factory=list)
-    absence: str | None = None
-
-    @property
-    def rate(self) -> float:
-        return median(result.tokens_per_s for result in self.results)
-
-
-def race(case: Case, args: argparse.Namespace, wide: bool) -> Iterator[Record]:
-    """The contenders take turns, so that a machine's drift touches all alike. Each is yielded as it ends."""
-    records = [
-        Record(contender)
+def records_of(case: Case, args: argparse.Namespace, wide: bool) -> Iterator[Record]:
+    chosen = [
+        contender
         for contender in contenders(case, tuple(args.overrides))
         if re.search(args.contenders, contender.name) and not (wide and contender.fp8)
     ]
     rounds = args.rounds or (1 if case.gpu else 3)
     preloaded = wide and not case.gpu  # a process that has touched CUDA cannot fork
-    with tempfile.TemporaryDirectory() as caches:
-
-        def run(i: int, case: Case) -> Result | None:
-            outcome = measure(records[i].contender, case, Path(caches, str(i)), args.log, preloaded)
-            if isinstance(outcome, str):
-                records[i].absence = outcome
-                return None
-            records[i].first_steps.append(outcome[1])
-            return outcome[0]
-
-        for rounds_left in reversed(range(rounds)):
-            for i, record in enumerate(records):
-                if not record.absence and (result := run(i, case)):
-                    record.results.append(result)
-                if rounds == 1 and args.warm_start and not wide and record.contender.ours and record.results:
-                    run(i, replace(case, warmup=1, steps=1))
-                if not rounds_left:
-                    yield record
+    return race(case, chosen, rounds, args.log, preloaded, warm_start=args.warm_start and not wide)
 
 
 def _verdict(case: Case, peer: Contender, gain: float | None) -> str:
@@ -87,7 +52,7 @@ def headline_row(case: Case, record: Record, ours: float | None) -> str:
         return f"| {contender.name} | {record.absence} | | {_verdict(case, contender, None)} | | |"
     gain = ours / record.rate if ours else None
     cells = [contender.name, f"{record.rate:,.0f}", f"{gain:.2f}" if gain else ""]
-    cells += [_verdict(case, contender, gain), f"{max(result.memory_gib for result in record.results):.1f}"]
+    cells += [_verdict(case, contender, gain), f"{record.memory_gib:.1f}"]
     cells.append(" / ".join(f"{seconds:.1f}" for seconds in record.first_steps[:2]))
     return f"| {' | '.join(cells)} |"
 
@@ -97,7 +62,7 @@ def headline_table(case: Case, args: argparse.Namespace) -> list[Record]:
     print("| Set-up | Tokens/s | Default Stretto / this | Target | Peak GiB | First step, s: cold / warm |")
     print("|---|--:|--:|---|--:|--:|")
     records, ours = [], {}  # tokens/s, without and with fp8
-    for record in race(case, args, wide=False):
+    for record in records_of(case, args, wide=False):
         if record.contender.ours and not record.absence:
             ours.setdefault(record.contender.fp8, record.rate)
         print(headline_row(case, record, ours.get(record.contender.fp8)), flush=True)
@@ -115,7 +80,7 @@ def wide_table(rows: list[Case], args: argparse.Namespace) -> None:
     print(f"| Model | Task | Best Stretto | Best peer | {ratios} |\n|---|---|--:|--:|--:|--:|--:|--:|")
     notes: set[str] = set()
     for case in rows:
-        records = list(race(case, args, wide=True))
+        records = list(records_of(case, args, wide=True))
         for record in (record for record in records if record.absence):
             where = f" on {case.name}, {case.task}" if str(record.absence).startswith("failed") else ""
             notes.add(f"{record.contender.name}{where}: {record.absence}")

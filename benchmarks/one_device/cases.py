@@ -1,11 +1,13 @@
 """What is measured: each case has one size for an 80 GB GPU and one for two CPU cores."""
 
+import json
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from stretto.hf.config import read_config, write_config
 from stretto.nn import GPTConfig
 
 
@@ -21,9 +23,30 @@ class Case:
     device: str = "cuda"
     warmup: int = 5  # steps that are not timed
     steps: int = 20
+    published: dict[str, Any] | None = None  # keys of a config.json, which then stands for the preset
+
+    @property
+    def json(self) -> dict[str, Any]:
+        """The model's config.json."""
+        return dict(self.published or write_config(self.config)[1])
+
+    @property
+    def overrides(self) -> list[str]:
+        """The model, the device and the batch, for Stretto's commands."""
+        keys = self.config.to_dict() if self.published else self.changes
+        return [
+            f"model={self.preset or 'pretrained'}",
+            *(f"model.{key}={_typed(value)}" for key, value in keys.items()),
+            f"device={self.device}",
+            f"data.seq_len={self.length}",
+            f"train.global_batch={self.rows}",
+            f"train.micro_batch={self.rows}",
+        ]
 
     @property
     def config(self) -> GPTConfig:
+        if self.published:
+            return read_config(self.published)[1]
         preset = OmegaConf.create((files("stretto.configs") / "model" / f"{self.preset}.yaml").read_text())
         return GPTConfig(**{**preset.model, **self.changes})
 
@@ -42,6 +65,11 @@ class Case:
         config = self.config
         shape = f"{config.layers} layers of width {config.hidden_size}, vocabulary {config.vocab_size}"
         return f"{self.name} ({shape}; {self.rows} x {self.length} tokens)"
+
+
+def _typed(value: Any) -> str:
+    """As Hydra reads it: JSON without quotes or spaces."""
+    return json.dumps(value, separators=(",", ":")).replace('"', "")
 
 
 _SMALL_LLAMA = {"hidden_size": 256, "layers": 4, "heads": 4, "kv_heads": 2, "ffn_size": 1024}

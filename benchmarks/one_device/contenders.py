@@ -16,7 +16,6 @@ import torch
 
 from benchmarks.one_device.cases import Case
 from benchmarks.one_device.clock import Result
-from stretto.hf.config import write_config
 from stretto.ops.cpu.matmul import MKL_IS_SLOW
 
 STRETTO, COMPILED, SAME_PRODUCTS = "Stretto", "Stretto, compiled", "Stretto, without oneDNN"
@@ -39,7 +38,7 @@ class Contender:
         return "fp8" in self.needs
 
     def obstacle(self, case: Case) -> str | None:
-        family = write_config(case.config)[0].model_type
+        family = case.json["model_type"]
         if self.families and family not in self.families:
             return f"does not support {family}"
         if "gpu" in self.needs and not case.gpu:

@@ -13,7 +13,6 @@ from benchmarks.one_device import data
 from benchmarks.one_device.cases import Case
 from benchmarks.one_device.clock import Clock, Result
 from stretto.data import load_tokenizer
-from stretto.hf.config import write_config
 
 # By default, Liger's loss takes 512 tokens at a time here, and passes over the head's gradient for each lot.
 LIGER_OPTIONS = {"chunk_mem_const": 16}
@@ -36,12 +35,13 @@ transformers.AttentionInterface.register("varlen", _varlen)
 
 
 def build(case: Case, frozen: bool, attention: str) -> Any:
-    _, json = write_config(case.config)
+    json = case.json
     if json.get("activation_function") == "gelu_new":
         json["activation_function"] = "gelu_pytorch_tanh"  # the same function, as one kernel
     if case.gpu:
         json["vocab_size"] += -json["vocab_size"] % 8  # the fast matrix kernels need aligned rows
-    config = transformers.AutoConfig.for_model(**json, bos_token_id=None, eos_token_id=None, use_cache=False)
+    no_tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    config = transformers.AutoConfig.for_model(**json, **no_tokens, use_cache=False)
     dtype = torch.bfloat16 if frozen and case.gpu else torch.float32
     with torch.device(case.device):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -65,9 +65,10 @@ def loop(
     graphs: bool = False,
     liger: bool = False,
     fp8: bool = False,
+    attention: str = "causal",
 ) -> Result:
     training = case.task == "training"
-    model = build(case, frozen=not training, attention="causal").train(training)
+    model = build(case, frozen=not training, attention=attention).train(training)
     if liger:
         from transformers.integrations.liger import apply_liger_kernel
 

@@ -30,17 +30,10 @@ def run(
 def train(case: Case, folder: Path, overrides: tuple[str, ...]) -> Result:
     source = data.write_files(case, folder)
     sys.argv[1:] = [
-        f"model={case.preset}",
-        *(f"model.{key}={value}" for key, value in case.changes.items()),
-        *(
-            f"data.{key}={getattr(source, key) or 'null'}"
-            for key in ("train", "tokenizer", "seq_len", "cache_dir")
-        ),
-        f"train.global_batch={case.rows}",
-        f"train.micro_batch={case.rows}",
+        *case.overrides,
+        *(f"data.{key}={getattr(source, key) or 'null'}" for key in ("train", "tokenizer", "cache_dir")),
         f"train.steps={case.warmup + case.steps}",
         f"lora.rank={case.lora_rank}",
-        f"device={case.device}",
         f"run_dir={folder / 'run'}",
         "train.recompute=none",  # as the peers
         "train.seed=0",

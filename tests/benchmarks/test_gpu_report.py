@@ -118,6 +118,7 @@ def test_every_command_line_parses(cards, monkeypatch):
     parsers = {
         "stretto.check": lambda arguments: Composer(TrainConfig).load(arguments),
         "pytest": check_tests,
+        "benchmarks.families": importlib.import_module("benchmarks.families.__main__").parse,
         "benchmarks.one_device": lambda arguments: check_one_device(arguments, "cuda" if cards else "cpu"),
         "benchmarks.overlap": lambda arguments: overlap.cases(overlap.parse(arguments)),
     }

@@ -115,14 +115,14 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int, scale: float | None, soft_cap: float | None
 ) -> Tensor:
     with torch.no_grad():
-        return _run(*_operands(q, k, v), offsets, window, scale, soft_cap).contiguous()
+        return _run(_operands(q, k, v), offsets, window, scale, soft_cap).contiguous()
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The `options` are those of `forward`, which runs again: only autograd reaches the backward kernel."""
     with torch.inference_mode(False), torch.enable_grad():  # the first lets autograd work within an op
         operands = [x.requires_grad_() for x in _operands(q, k, v)]
-        dq, dk, dv = torch.autograd.grad(_run(*operands, *options), operands, grad.contiguous())
+        dq, dk, dv = torch.autograd.grad(_run(operands, *options), operands, grad.contiguous())
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
 
@@ -132,8 +132,9 @@ def _operands(*tensors: Tensor) -> list[Tensor]:
 
 
 def _run(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int, scale: float | None, soft_cap: float | None
+    operands: list[Tensor], offsets: Tensor, window: int, scale: float | None, soft_cap: float | None
 ) -> Tensor:
+    q, k, v = operands
     first, last = visible_keys(offsets, len(q), len(k), window)
     tables = block_tables(first, last, len(k))
     for x in (q, k, v, first, last):

@@ -1,0 +1,1 @@
+"""The newer model families, beside transformers and under overlap."""
