@@ -61,22 +61,30 @@ def test_the_memory_estimate_is_near_the_allocators_peak(tmp_path, model, recomp
     assert sum(needs.values()) == pytest.approx(peak_of(trace, tmp_path / "trace.json"), 0.15)
 
 
-def estimate_and_peak(group, overrides, folder):
+def test_the_estimate_counts_the_scores_of_unfused_attention(tmp_path):
+    keys = (
+        "model.layers=1 model.heads=8 model.hidden_size=16 train.global_batch=2 train.fused_attention=false"
+    )
+    estimate, peak = estimate_and_peak(None, f"{keys} train.fused_attention=false", tmp_path, 768)
+    assert peak < estimate < 1.3 * peak
+
+
+def estimate_and_peak(group, overrides, folder, length=256):
     """Of activations alone, in a job whose head outweighs its blocks."""
     config, facts = job(overrides)
     mesh = mesh_of(group, config.parallel.least_tp)
     plan = make_plan(config, facts, Hardware("cpu", mesh.world, 2**30))
     model = facts.blueprint.build(mesh.tp_group, **model_options(config, facts, plan))
     engine = build_engine(model, awkward, mesh, config.optim, **engine_options(plan))
-    ids = torch.zeros(plan.micro_batch, 256, dtype=torch.int64)
+    ids = torch.zeros(plan.micro_batch, length, dtype=torch.int64)
     with (
         kernels_of(plan),
         mock.patch.object(matmul, "MKL_IS_SLOW", False),
         profile(profile_memory=True) as trace,
     ):
-        engine.accumulate([Batch(ids, ids, torch.arange(0, ids.numel() + 1, 256))], 1.0)
+        engine.accumulate([Batch(ids, ids, torch.arange(0, ids.numel() + 1, length))], 1.0)
     engine.release()
-    return memory(facts, plan, 256)["activations"], peak_of(trace, folder / f"{mesh.rank}.json")
+    return memory(facts, plan, length)["activations"], peak_of(trace, folder / f"{mesh.rank}.json")
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ HOST_RECOMPUTE = {"cheap": 6.0, "full": 2.5}  # the first runs each operator thr
 HOST_EXCHANGE = 1.0
 HOST_MESSAGE = 0.2  # over Gloo, for each other rank of an exchange
 HOST_DEEPSPEED = 1.0  # its hooks
+HOST_ACTION = 0.5  # once for each action of a pipeline, however many steps that has
 DEEPSPEED_BYTES = 12  # that it moves for each value of a gradient, to widen it and put it in a bucket
 FP8_SPEEDUP = 1.18  # of the blocks' matmuls with their casts, over the bf16 that is measured
 FLEX_SLOWDOWN = 2.5  # of FlexAttention beside flash attention; its backward runs its forward again

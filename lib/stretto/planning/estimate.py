@@ -6,7 +6,7 @@ import numpy as np
 
 from stretto.planning import footprint
 from stretto.planning.facts import ModelFacts
-from stretto.planning.footprint import backward_values, head_size, head_values, kept_values
+from stretto.planning.footprint import backward_values, head_size, head_values, kept_values, with_attention
 from stretto.planning.plan import Plan
 from stretto.planning.unit_sizes import pairs_in_row
 
@@ -33,7 +33,7 @@ def memory_by_rank(model: ModelFacts, plan: Plan, seq_len: int) -> Sequence[dict
     """The same for each rank of the pipeline, which may be one."""
     if plan.pipeline:
         return plan.pipeline.memory
-    counts, values = model.parameters, _activations(model, plan, plan.micro_batch * seq_len)
+    counts, values = model.parameters, _activations(model, plan, seq_len)
     needs = footprint.state(plan, counts.local_trained, counts.local_frozen)
     needs["activations"] = plan.dtype.itemsize * values
     return [needs | {"buffers": _deepspeed_buffers(model, plan)} if plan.deepspeed else needs]
@@ -56,16 +56,19 @@ def _deepspeed_buffers(model: ModelFacts, plan: Plan) -> float:
     return float(4 * units[:, 0].max() + (plan.zero == 3) * plan.dtype.itemsize * (2 * largest + second))
 
 
-def _activations(model: ModelFacts, plan: Plan, tokens: int) -> float:
+def _activations(model: ModelFacts, plan: Plan, seq_len: int) -> float:
     """Values that the forward pass keeps, and the most that the head or one block's backward adds to them."""
-    shape = model.blueprint.architecture
+    shape, tokens = model.blueprint.architecture, plan.micro_batch * seq_len
     kept = tokens * (kept_values(model, plan, plan.recompute).sum() + 3 * shape.hidden_size)
     kept += tokens * 2 * max(part.carried for part in model.parts)  # with their gradients
     kept += plan.slices * model.states.sum() * 4 / plan.dtype.itemsize
     in_backward = tokens * backward_values(model, plan).max()
+    if not plan.fused_attention:  # a slice's rows share each tile of scores
+        in_slice = np.array(tokens / plan.slices)
+        in_backward = with_attention(in_backward, model.parts, plan, in_slice, np.maximum(in_slice, seq_len))
     held, passing = head_values(model, plan, tokens, plan.slices)
     weight = head_size(shape, plan)
     waiting = weight if held and shape.tied else 0  # the head's gradient, for the embedding's
     # Backward ends with the embedding's gradient, when the activations are gone.
-    at_end = waiting + (0 if model.parameters.frozen or plan.sparse_embedding else weight)
+    at_end = waiting + (weight if model.trains_embedding and not plan.sparse_embedding else 0)
     return float(max(kept + max(held + passing, waiting + in_backward), at_end))

@@ -16,6 +16,7 @@ from stretto.nn import ParallelContextDecoder, shards
 from stretto.nn.builtin import is_builtin
 from stretto.nn.costs import Arithmetic
 from stretto.nn.linear import parallel_linears
+from stretto.nn.output_scale import OutputScale
 from stretto.planning.blueprint import Blueprint
 from stretto.planning.sublayers import Sublayer, sublayers_of
 
@@ -31,7 +32,9 @@ class ParameterCounts:
 
     @classmethod
     def of(cls, model: nn.Module) -> "ParameterCounts":
-        parts = shards(model)
+        # These stored numbers are parameters only so that checkpoints hold them.
+        constants = {id(module.weight) for module in model.modules() if isinstance(module, OutputScale)}
+        parts = [part for part in shards(model) if id(part.parameter) not in constants]
         trained = [part for part in parts if part.parameter.requires_grad]
         frozen = [part for part in parts if not part.parameter.requires_grad]
         # Several shards can be parts of one logical tensor, which counts once.
@@ -140,6 +143,15 @@ class ModelFacts:
     def local_arithmetic(self) -> np.ndarray:
         """`[fields, parts]` of `Arithmetic`. A search reads it for each of hundreds of layouts."""
         return np.array([part.local for part in self.parts], dtype=float).T
+
+    @property
+    def trains_embedding(self) -> bool:
+        """Whole, and not only some rows."""
+        return self.parts[0].local_trained > self.parts[0].local_frozen
+
+    @property
+    def trains_head(self) -> bool:
+        return self.parts[-1].arithmetic.trained >= self.parts[-1].arithmetic.matmuls
 
     @cached_property
     def is_step(self) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The memory that one rank needs for its parameters, and for each piece of a pass."""
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from stretto.models.config import GPTConfig
 from stretto.ops.attention_tiles import TILE
 from stretto.ops.cross_entropy import CUDA_ALIGNMENT, chunk_rows
-from stretto.planning.facts import ModelFacts, StepShape
+from stretto.planning.facts import ModelFacts, PartFacts, StepShape
 from stretto.planning.sublayers import Attending
 
 if TYPE_CHECKING:  # making a plan needs these figures
@@ -50,7 +51,7 @@ def head_values(model: ModelFacts, plan: "Plan", tokens: int, slices: int) -> tu
     in_slice = math.ceil(tokens / slices)
     if not plan.fused_head:  # autograd keeps two copies of all logits in fp32, and works on one of a slice's
         row = wide * shape.vocab_size / plan.tp
-        return 2 * tokens * row, in_slice * row + (0 if model.parameters.frozen else weight)
+        return 2 * tokens * row, in_slice * row + (weight if model.trains_head else 0)
     rows = chunk_rows(cuda, shape.vocab_size if plan.tp == 1 else None)
     logits = min(in_slice, rows) * shape.vocab_size / plan.tp
     # In a group, the next chunk's logits are made while this one's statistics travel.
@@ -59,7 +60,7 @@ def head_values(model: ModelFacts, plan: "Plan", tokens: int, slices: int) -> tu
         passing += logits * (wide if wide == 1 else 2 * wide)
     if cuda and shape.vocab_size % CUDA_ALIGNMENT:  # a padded copy of the weight
         passing += weight
-    if model.parameters.frozen:
+    if not model.trains_head:
         return 0, passing
     if cuda and wide > 1 and not plan.matmul_accumulation:  # the product, before it is added
         passing += weight
@@ -98,7 +99,15 @@ def backward_values(model: ModelFacts, plan: "Plan") -> np.ndarray:
     return gradients + whole - kept_values(model, plan, plan.recompute) + in_kernels
 
 
-def attention_workspace(sizes: Attending, plan: "Plan", queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def with_attention(
+    values: np.ndarray, parts: Iterable[PartFacts], plan: "Plan", queries: np.ndarray, keys: np.ndarray
+) -> float:
+    """The most of backward's `values`, or of half of them beside the workspace of these parts' attention."""
+    kinds = filter(None, {each.attending for part in parts for each in part.shape.sublayers})
+    return float(np.max([values, *(_workspace(sizes, plan, queries, keys) + values / 2 for sizes in kinds)]))
+
+
+def _workspace(sizes: Attending, plan: "Plan", queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """The values that attention's backward needs for a moment, for a slice that sees so many keys."""
     heads, q, kv, wide = sizes.heads, sizes.queries, sizes.keys, 4 / plan.dtype.itemsize
     for_key: np.ndarray | float = 4 * kv  # the earlier keys and values joined to its own, and their gradients

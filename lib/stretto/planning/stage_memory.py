@@ -84,14 +84,10 @@ class StageMemory:
         in_steps = units.slice_tokens * self._in_backward[parts].max()
         # The gradient that came in, or that is being exchanged.
         in_steps += units.tokens * (shape.hidden_size + max(model.parts[part].carried for part in parts))
-        attending = {each.attending for part in parts for each in model.parts[part].shape.sublayers}
-        in_attention = [
-            footprint.attention_workspace(sizes, plan, units.slice_tokens, units.earlier + units.tokens)
-            + in_steps / 2
-            for sizes in filter(None, attending)
-        ]
-        found = [np.max([in_steps, *in_attention]) + footprint.weight_gradient_values(model, plan)]
-        if 0 in parts and not (model.builtin or plan.sparse_embedding or model.parameters.frozen):
+        own, keys = (model.parts[part] for part in parts), units.earlier + units.tokens
+        in_backward = footprint.with_attention(in_steps, own, plan, units.slice_tokens, keys)
+        found = [in_backward + footprint.weight_gradient_values(model, plan)]
+        if 0 in parts and model.trains_embedding and not (model.builtin or plan.sparse_embedding):
             found.append(footprint.head_size(shape, plan))  # the embedding's dense gradient
         if len(model.parts) - 1 in parts:
             tokens = int(units.tokens.max())

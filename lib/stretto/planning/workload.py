@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stretto.overlap.pipeline import Stage, Work, Workload
-from stretto.planning.durations import Durations, exchange_seconds, horizon_of
+from stretto.planning.durations import HOST_ACTION, Durations, exchange_seconds, horizon_of
 from stretto.planning.facts import ModelFacts
 from stretto.planning.footprint import defers_in_stages
 from stretto.planning.rates import Rates
@@ -77,8 +77,9 @@ class Costs:
         """
         units, half = self.units, self.exchange[:, 0] / 2
         sending = (self.plan.pp > 1 and not self.rates.runs_ahead) * self.rates.bus.busy * self.memory.stream
+        starting = (not self.rates.runs_ahead) * HOST_ACTION * self.rates.host
         forward, backward = (
-            units.tokens * sending + (units.slices > 1) * 2 * np.clip(turn - half, 0, half)
+            starting + units.tokens * sending + (units.slices > 1) * 2 * np.clip(turn - half, 0, half)
             for turn in (
                 each[:, 1:-1].mean(1) / units.slices for each in (self.compute.forward, self.compute.backward)
             )
