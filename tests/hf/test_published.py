@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 
 import pytest
 import torch
@@ -165,4 +164,4 @@ def dry_run(settings, folder, *keys):
 @pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "gemma-4-E2B"])
 def test_a_dry_run_plans_from_a_wrappers_config_alone(tmp_path, name):
     summary = dry_run(PUBLISHED[name], tmp_path, "parallel.tp=2", "parallel.pp=1")
-    assert re.search(f"{count_in_transformers(PUBLISHED[name]):,} (parameters|trained)", summary), summary
+    assert f"{count_in_transformers(PUBLISHED[name]):,} parameters" in summary, summary

@@ -121,7 +121,7 @@ def _read_last(folders: Sequence[Path], name: str) -> Json:
 
 def _model_config(model: ModelClass, tokenizer: Tokenizer | None, dtype: torch.dtype) -> Json:
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
-    json = model.json | dtypes
+    json: Json = {**model.json, **dtypes}
     if model.wrapper:
         json[TEXT] = json[TEXT] | {key: name for key, name in dtypes.items() if json[TEXT].get(key)}
     if tokenizer and model.setting("eos_token_id") is None:
