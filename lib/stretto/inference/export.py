@@ -81,8 +81,8 @@ def _carried(trained: Trained, digest: str) -> Carried:
     if carried := Carried.found_in(trained.metadata, digest):
         return carried
     with suppress(StrettoError):
-        if (base := trained.blueprint.base()) and (carried := base.weights.carried()).digest() == digest:
-            return carried
+        if (base := trained.blueprint.base()) and (original := base.weights.carried()).digest() == digest:
+            return original
     raise StrettoError(
         f"{trained.metadata} is gone or damaged. It held the pretrained model's weights outside the text "
         f"model, and {trained.blueprint.pretrained} no longer has them either. Put one of the two back."
