@@ -1,6 +1,7 @@
 """FlexAttention's masks, and its way through the compiler. On a GPU, test_attention.py runs its kernels."""
 
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,10 +10,11 @@ import torch.nn.functional as F
 from torch.nn.attention import flex_attention
 
 from stretto.errors import StrettoError
-from stretto.ops import attention_flex
+from stretto.ops import attention, attention_cuda, attention_flex
 from stretto.ops.attention_flex import BLOCK, block_tables, visible_keys
 from stretto.overlap import Packing
 from stretto.overlap.slices import Room
+from tests.nn.cases import CONFIGS, batch, build
 from tests.ops.test_attention import dense, operands
 from tests.ranks import DEVICE, assert_near
 
@@ -77,6 +79,26 @@ def test_it_trains_within_an_op_and_other_lengths_and_windows_share_its_code(tra
         for found, exact in zip(grads, torch.autograd.grad(expected, (q, k, v), grad.double()), strict=True):
             assert_near(found, exact, 1e-5)
     assert len(traced) == 1
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="it puts the GPU's code in the place of the CPU's")
+def test_a_model_reaches_it_from_within_a_recomputation_and_an_audit(traced, monkeypatch):
+    """Both are dispatch modes, and the audit turns the compiler off. Neither makes it compile again."""
+    config = replace(CONFIGS["llama"], head_size=16)
+    config = config.with_layers([config.layer(0).with_attention(soft_cap=1.5)])
+    model, _ = build(None, config, dtype=torch.float32, slices=2, recompute="cheap")
+
+    def gradient():
+        return torch.autograd.grad(model(*batch(config)), model.embedding.weight)[0]
+
+    expected = gradient()
+    monkeypatch.setattr(attention_cuda, "kernel_of", lambda *_: "flex")
+    monkeypatch.setitem(attention.attention_op._backend_fns, "cpu", attention_cuda.forward)
+    monkeypatch.setitem(attention.backward_op._backend_fns, "cpu", attention_cuda.backward)
+    assert_near(gradient(), expected, 1e-4)
+    model.decoder.blocks[0].attention.register_forward_hook(lambda *_: None)
+    assert_near(gradient(), expected, 1e-4)
+    assert len(traced) == 2  # without gradients, and with
 
 
 def test_it_refuses_to_run_uncompiled():

@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from stretto.errors import StrettoError
 from stretto.ops.softmax import capped
-from stretto.runtime.private import compiler_settings, expect_other_sizes
+from stretto.runtime.private import as_outside_an_op, compiler_settings, expect_other_sizes
 
 BLOCK = 128  # queries and keys in a block of the mask
 HEAD_SIZES = range(16, 513)
@@ -114,13 +114,13 @@ def _compiled() -> Callable[..., Tensor]:
 def forward(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int, scale: float | None, soft_cap: float | None
 ) -> Tensor:
-    with torch.no_grad():
+    with as_outside_an_op(), torch.no_grad():
         return _run(_operands(q, k, v), offsets, window, scale, soft_cap).contiguous()
 
 
 def backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The `options` are those of `forward`, which runs again: only autograd reaches the backward kernel."""
-    with torch.inference_mode(False), torch.enable_grad():  # the first lets autograd work within an op
+    with as_outside_an_op():
         operands = [x.requires_grad_() for x in _operands(q, k, v)]
         dq, dk, dv = torch.autograd.grad(_run(operands, *options), operands, grad.contiguous())
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
@@ -143,5 +143,6 @@ def _run(
         for dim in range(2, table.dim()):
             expect_other_sizes(table, dim)
     options = kernel_options(q.shape[-1], torch.cuda.get_device_capability(q.device))
-    with compiler_settings(), torch.autocast(q.device.type, enabled=False):
+    # The audit of a user's sublayer turns the compiler off, but here it only builds the kernel.
+    with compiler_settings(), torch.compiler.set_stance("default"):
         return _compiled()(q, k, v, first, last, tables, scale, soft_cap, options)

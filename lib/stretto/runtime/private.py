@@ -123,3 +123,19 @@ def compiler_settings(replayed: bool = False) -> Iterator[None]:
         torch._inductor.config.patch(fallback_random=True) if replayed else nullcontext(),
     ):
         yield
+
+
+@contextmanager
+def as_outside_an_op() -> Iterator[None]:
+    """Within an op's kernel, let autograd and the compiler work. Gradients are on and autocast is off.
+
+    An op hides autograd from its kernel, and a dispatch mode around it hides functorch and more. That would
+    break compilation, or repeat it for each such state.
+    """
+    keys = torch._C.DispatchKey
+    autocast = torch._C.DispatchKeySet(keys.AutocastCPU).add(keys.AutocastCUDA)  # type: ignore[attr-defined]
+    with (
+        torch.inference_mode(False),
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), autocast),
+    ):
+        yield
