@@ -100,6 +100,11 @@ def autocast(model, weights, ids, labels):
     assert all(parameter.grad.dtype == torch.float32 for parameter in model.parameters())
 
 
+def autocast_with_cheap_recomputation(model, *arguments):
+    model.decoder.recompute = "cheap"
+    autocast(model, *arguments)
+
+
 def to_another_dtype(model, weights, ids, labels):
     check_loss(model.to(torch.float32), weights, ids, labels, tolerance=1e-4)
     check_loss(model.to(torch.bfloat16), weights, ids, labels, tolerance=0.15)
@@ -194,6 +199,7 @@ HABITS = [
     frozen_weights,
     no_grad_and_inference_mode_save_nothing,
     autocast,
+    autocast_with_cheap_recomputation,
     to_another_dtype,
     deepcopy,
     meta_device,

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, NamedTuple
@@ -89,7 +90,8 @@ class Runner:
         if self.backend is None:
             # The scope lies within the checkpoint, so that a recomputation enters it again.
             update = functools.partial(_update_in_scope, loans)
-            return StepResult(*_run(self.recompute, self.random, update, step, x, h, slice, past, given))
+            with _casting_anew(x) if self.recompute == "cheap" else nullcontext():
+                return StepResult(*_run(self.recompute, self.random, update, step, x, h, slice, past, given))
         # What only a schedule reads is left out: the names of carried values differ from block to block.
         step = Step(*map(_unbound, step._replace(reads=(), writes=(), before_sum=None)))
         if h is not None and not h.dim():  # so that the first block needs no code of its own
@@ -153,6 +155,14 @@ def _is_costly(context: Any, op: Any, *arguments: Any, **options: Any) -> bool:
 
 
 _keep_costly = functools.partial(create_selective_checkpoint_contexts, _is_costly)
+
+
+def _casting_anew(x: Tensor) -> AbstractContextManager[Any]:
+    """A selective recomputation must repeat each op, but autocast casts a weight for its first slice only."""
+    device = x.device.type
+    if x.is_meta or not torch.is_autocast_enabled(device):
+        return nullcontext()
+    return torch.autocast(device, torch.get_autocast_dtype(device), cache_enabled=False)
 
 
 def _unbound(function: Any) -> Any:
