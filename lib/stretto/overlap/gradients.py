@@ -136,8 +136,7 @@ class _Rows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        rows = torch.sparse_coo_tensor(ctx.ids.long()[None], grad, ctx.total.shape, check_invariants=False)
-        _add(ctx.total, rows)
+        _add_rows(ctx.total, ctx.ids, grad)
         return None, None, None
 
 
@@ -157,9 +156,15 @@ class _LinearIntoSlots(torch.autograd.Function):
 
 
 def _add(total: Tensor, grad: Tensor) -> None:
-    if not grad.is_sparse:
+    if grad.is_sparse:  # adding it as it is would coalesce it, and make the host wait for the number of rows
+        _add_rows(total, grad._indices()[0], grad._values())
+    else:
         total.add_(grad)
-    elif grad.is_cuda:  # adding would coalesce it, and make the host wait for the number of rows
-        total.index_put_(tuple(grad._indices()), grad._values().to(total.dtype), accumulate=True)
-    else:  # on a CPU it is `index_put_` that has a flaw: its threads add in no fixed order
-        total.add_(grad.to(total.dtype))
+
+
+def _add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
+    """On each device, by the kernel that adds a repeated id's rows in a fixed order."""
+    if total.is_cuda:
+        total.index_put_((ids,), rows.to(total.dtype), accumulate=True)
+    else:
+        total.index_add_(0, ids, rows.to(total.dtype))
