@@ -73,10 +73,6 @@ def _side_stream(plan: Plan) -> FastPath | Switch:
     return _unless(plan.replicas > 1, reason, "parallel.slices=1")
 
 
-def _exchanges(plan: Plan) -> FastPath | Switch:
-    return plan.exchange_overlap or _unless(plan.tp > 1, "parallel.tp=1")
-
-
 def _sums_over_ranks(job: Job) -> bool:
     whole_norms = any(spec.qk_norm == "whole" for spec in job.mixers(AttentionSpec))
     return whole_norms or any(layer.embedding_size for layer in job.shape.all_layers())
@@ -179,7 +175,13 @@ TRANSFERS = (
     Check("collectives", transfers.collectives, _several_ranks, patience=2),
     Check("bus rates", transfers.rates, used=lambda job: False, needs=_LINKED),
     Check("side stream", transfers.side_stream, _side_stream, lambda job: job.plan.tp > 1, _LINKED),
-    Check("sum within a sublayer", transfers.inner_sums, _exchanges, _sums_over_ranks, _LINKED),
+    Check(
+        "sum within a sublayer",
+        transfers.inner_sums,
+        attrgetter("exchange_overlap"),
+        _sums_over_ranks,
+        _LINKED,
+    ),
     Check("int8: wire", transfers.int8_wire, _int8_wire, needs=_LINKED),
     Check("pipeline: messages", transfers.messages, _pipeline, needs=_LINKED, patience=2),
     Check("pipeline: half exchanges", transfers.stage_borders, _stage_borders, needs=_LINKED),

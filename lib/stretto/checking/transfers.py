@@ -130,8 +130,7 @@ def int8_wire(bench: Bench) -> Iterator[Difference]:
 def inner_sums(bench: Bench) -> Iterator[Difference]:
     """A norm across the ranks' features sends one or two fp32 numbers a token, always on the exact wire."""
     for width in (1, 2):
-        background = bool(bench.job.plan.exchange_overlap)
-        yield from _exchanges(bench, "exact", background, width=width, dtype=torch.float32)
+        yield from _exchanges(bench, "exact", background=True, width=width, dtype=torch.float32)
 
 
 def stage_borders(bench: Bench) -> Iterator[Difference]:
