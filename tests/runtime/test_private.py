@@ -147,3 +147,12 @@ def test_compiler_settings_allow_many_variants():
         for length in range(12):
             compiled(torch.ones(1), "x" * length)
     assert len(graphs) == 12
+
+
+def test_as_outside_an_op():
+    def state():
+        return str(torch._C._dispatch_tls_local_exclude_set()), torch.is_grad_enabled()
+
+    ordinary = state()
+    with torch.autocast("cpu"), torch.inference_mode(), private.as_outside_an_op():
+        assert state() == ordinary

@@ -132,10 +132,10 @@ def as_outside_an_op() -> Iterator[None]:
     An op hides autograd from its kernel, and a dispatch mode around it hides functorch and more. That would
     break compilation, or repeat it for each such state.
     """
-    keys = torch._C.DispatchKey
-    autocast = torch._C.DispatchKeySet(keys.AutocastCPU).add(keys.AutocastCUDA)  # type: ignore[attr-defined]
+    none_hidden = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
     with (
         torch.inference_mode(False),
-        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), autocast),
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), none_hidden),
+        torch._C._DisableAutocast(),
     ):
         yield
