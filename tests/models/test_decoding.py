@@ -85,6 +85,13 @@ def test_unlike_layers_cache_shared_keys_once_and_read_only_their_window(lengths
     assert_near(torch.stack(found, 1), torch.stack(expected), 1e-10)
 
 
+def test_the_cache_takes_keys_that_are_wider_than_its_values():
+    """As a GPU's autocast makes them, where they have a norm."""
+    cache, k = decoding.Cache([2], 2), torch.arange(6.0).view(2, 1, 3)
+    cache.store(0, torch.tensor([0, 0]), torch.tensor([0, 1]), k, -k.bfloat16())
+    assert [x.tolist() for x in cache.earlier_tokens(0, 0, 2)] == [k.tolist(), (-k).tolist()]
+
+
 def test_the_cache_grows():
     model, weights = build(None, "neox")
     made = [token for (token,) in model.generate([[1, 2]], max_new_tokens=70, temperature=1e-9)]

@@ -26,7 +26,8 @@ class Cache:
         if held.shape[3] < self.longest:
             room = min(self.longest * 5 // 4 + 64, self.most)
             held = self.layers[layer] = F.pad(held, (0, 0, 0, room - held.shape[3]))
-        held[0, rows, :, positions], held[1, rows, :, positions] = k, v
+        # Under a GPU's autocast, keys or values that have passed a norm may be in fp32.
+        held[0, rows, :, positions], held[1, rows, :, positions] = k.to(held.dtype), v.to(held.dtype)
 
     def store_state(self, layer: Hashable, call: int, first_row: int, values: Tensor) -> None:
         """`values` are the states of some prompts from `first_row` on."""
