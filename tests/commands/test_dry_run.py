@@ -93,6 +93,25 @@ def test_a_config_json_is_enough(dry, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("settings", "target", "count"),
+    [
+        (SHAPE | {"model_type": "phi3"}, "qkv_proj", "16,384"),  # a Llama has this shape too
+        (
+            {"model_type": "gemma3", "text_config": SHAPE | {"head_dim": 64}},
+            "model.language_model.layers.0.mlp.up_proj",
+            "3,072",
+        ),
+    ],
+    ids=["phi3", "gemma3"],
+)
+def test_a_config_json_alone_keeps_its_familys_names_for_lora(dry, tmp_path, settings, target, count):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    job = f"model.pretrained={tmp_path} cluster.gpu_gib=80 data.seq_len=64 lora.rank=2 lora.targets={target}"
+    found = dry(job)
+    assert f"{count} trained" in found.get("model", found)
+
+
+@pytest.mark.parametrize(
     ("overrides", "words"),
     [("ranks=6", "6 GPUs: "), ("ranks=12", "in 2 nodes"), ("ranks=12 cluster.gpus_per_node=5", "in 3 nodes")],
 )

@@ -11,6 +11,7 @@ from stretto.errors import StrettoError
 from stretto.hf import Pretrained, files
 from stretto.hf.config import overridden
 from stretto.models.config import GPTConfig
+from stretto.planning.adaptation import choose_modules
 from stretto.planning.blueprint import position_limit
 from stretto.planning.hardware import Hardware
 from stretto.planning.length import Length, asked_length, with_length
@@ -50,10 +51,10 @@ def dry_run(config: TrainConfig) -> None:
 def _summary(
     config: TrainConfig, hardware: Hardware, done: int, stored: dict[str, Any] | None, details: dict[str, str]
 ) -> str:
-    bare = _of_shape_alone(config)
+    bare = _bare_base(config)
     if bare:
         details["shape"] = f"from the config.json of {config.model.pretrained}, which has no tokenizer"
-    inputs, length = Inputs(bare or config, stored), None
+    inputs, length = Inputs(_as_new_model(config, bare) if bare else config, stored), None
     steps, _ = asked_length(config, stored)
     if steps is None or inputs.config.data.seq_len is None:
         try:
@@ -67,6 +68,8 @@ def _summary(
                 inputs.set_seq_len(min(ASSUMED_SEQ_LEN, position_limit(config.model)))
                 details["data"] += f"\nassuming data.seq_len={inputs.config.data.seq_len}"
     blueprint = inputs.blueprint()
+    if bare and config.lora.rank:  # by its own family's names, although another may have the same shape
+        blueprint = replace(blueprint, lora=choose_modules(config, blueprint.architecture, bare))
     config = with_length(inputs.config, steps, stored=stored) if steps else inputs.config
     space, is_described = (
         Space(config, blueprint, hardware),
@@ -84,17 +87,20 @@ def _summary(
     return summary(config, choice, details, length)
 
 
-def _of_shape_alone(config: TrainConfig) -> TrainConfig | None:
-    """The same job on a new model, if all that there is of the pretrained one is its config.json."""
+def _bare_base(config: TrainConfig) -> Pretrained | None:
+    """The pretrained model, if all that there is of it is its config.json."""
     model = config.model
     if not model.pretrained or config.data.tokenizer or model._target_:
         return None
     base = Pretrained(model.pretrained)
-    if base.adapter or files.has_tokenizer(base.folder):
-        return None
-    shape = overridden(base.family, base.config, model.given(), "model.")
-    keys = replace(model, pretrained=None, **asdict(shape))
-    return replace(config, model=keys, lora=replace(config.lora, tokens=None))
+    return None if base.adapter or files.has_tokenizer(base.folder) else base
+
+
+def _as_new_model(config: TrainConfig, base: Pretrained) -> TrainConfig:
+    """The same job on a new model of that shape, without the `lora` keys that name parts of `base`."""
+    shape = overridden(base.family, base.config, config.model.given(), "model.")
+    model = replace(config.model, pretrained=None, **asdict(shape))
+    return replace(config, model=model, lora=replace(config.lora, targets=None, also_train=None, tokens=None))
 
 
 def _hardware(config: TrainConfig) -> Hardware:
