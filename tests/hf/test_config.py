@@ -203,6 +203,7 @@ STRETCH = {"kind": "yarn", "factor": 5, "original_positions": 4, "beta_slow": 0.
         ("ministral3", {"rope_scaling": STRETCH}),
         ("gemma3", {"rope_base": 300.0, "rope_scaling": STRETCH}),
         ("gemma4", {"rope_base": 9.0}),
+        ("gemma4", {"rope_scaling": {"kind": "proportional", "fraction": 0.25, "factor": 4}}),
         ("olmo3", {"rope_scaling": {"kind": "linear", "factor": 2}}),
         ("phi3", {"rope_base": 9.0}),  # its amplitude must not follow the new length
         ("smollm3", {"rope_base": 9.0}),
@@ -226,6 +227,7 @@ def test_an_extended_context_takes_effect_and_is_exported(saved, tmp_path, name,
     [
         ("gpt2", {"max_positions": 90}, "max_positions cannot be set"),
         ("gemma3", {"window": 9}, "window cannot be set"),
+        ("gemma4", {"rope_scaling": STRETCH}, "kind: proportional, fraction: 0.25, factor: 4"),
         ("gptj", {"rope_base": 9.0}, "No gptj model can have this rope_base"),
         ("phi3", {"rope_scaling": {"kind": "linear", "factor": 2}}, "No phi3 model .*rope_type='linear'"),
         ("llama", {"rope_scaling": {"kind": "yarn"}}, "needs the keys factor, original_positions"),
@@ -234,7 +236,7 @@ def test_an_extended_context_takes_effect_and_is_exported(saved, tmp_path, name,
 )
 def test_an_override_that_the_family_cannot_express_is_refused(name, keys, message):
     with pytest.raises(StrettoError, match=message):
-        overridden(*read_config(CONFIGS[name]), keys)
+        overridden(*read_config(CONFIGS[name] | {"vocab_size": VOCAB}), keys)
 
 
 def test_generation_does_not_cross_the_switch_of_longrope(saved):

@@ -11,6 +11,7 @@ from stretto.hf.families import FAMILIES, Family
 from stretto.hf.rules import Rule
 from stretto.hf.settings import Json, Key, Only, Setting, unsupported
 from stretto.models.config import ROPE_KEYS, GPTConfig
+from stretto.models.rope_scaling import ProportionalScaling
 
 _EVERY_FAMILY: tuple[Setting, ...] = (
     Key("initializer_range", 0.02, "init_std"),
@@ -94,6 +95,13 @@ def overridden(family: Family, config: GPTConfig, keys: Json, prefix: str = "") 
             "Remove that key, or the preset that sets it."
         )
     changed = config.overridden(**keys)
+    own = config.rope_scaling
+    if isinstance(own, ProportionalScaling) and not isinstance(changed.rope_scaling, ProportionalScaling):
+        raise StrettoError(
+            f"This {prefix}rope_scaling would turn dimensions that the model was trained not to turn. For "
+            f"four times the context, give it kind: proportional, fraction: {own.fraction}, factor: "
+            f"{4 * own.factor:g}."
+        )
     if names := " and ".join(prefix + name for name in ROPE_KEYS if name in keys):
         try:
             lost = _differences(changed, read_config(_write(family, changed))[1])
