@@ -43,6 +43,15 @@ def test_a_model_built_from_scratch_finds_its_family(tmp_path, name):
     assert_near(exported(IDS).logits, model(IDS), 1e-4)
 
 
+def test_an_export_names_no_code_that_it_lacks(editable, tmp_path):
+    from transformers import AutoConfig
+
+    source = editable("phi3")
+    edit_config(source, auto_map={"AutoConfig": "configuration_phi3.Phi3Config"})
+    GPT.from_pretrained(source).save_pretrained(tmp_path / "out")
+    assert AutoConfig.from_pretrained(tmp_path / "out", trust_remote_code=True).model_type == "phi3"
+
+
 def test_a_model_built_from_scratch_stops_at_its_tokenizers_end_token(tmp_path):
     from transformers import AutoTokenizer
 

@@ -122,6 +122,7 @@ def _read_last(folders: Sequence[Path], name: str) -> Json:
 def _model_config(model: ModelClass, tokenizer: Tokenizer | None, dtype: torch.dtype) -> Json:
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
     json: Json = {**model.json, **dtypes}
+    json.pop("auto_map", None)  # it names the source's own code, which is not copied
     if model.wrapper:
         json[TEXT] = json[TEXT] | {key: name for key, name in dtypes.items() if json[TEXT].get(key)}
     if tokenizer and model.setting("eos_token_id") is None:
