@@ -11,9 +11,10 @@ from stretto.checking.narrowing import narrower, without_relu
 from stretto.comm.mesh import count_replicas
 from stretto.config import TrainConfig
 from stretto.data import split_into_micro_batches
+from stretto.hf.config import DROPOUT_KEYS
 from stretto.models.config import GPTConfig
 from stretto.nn.lora import Lora
-from stretto.planning.blueprint import FREE_OF_WEIGHTS, Blueprint
+from stretto.planning.blueprint import Blueprint
 from stretto.planning.estimate import flops_per_token, memory
 from stretto.planning.facts import ModelFacts
 from stretto.planning.hardware import GIB, Hardware
@@ -61,7 +62,7 @@ class Sample:
     def of(cls, config: TrainConfig, blueprint: Blueprint, plan: Plan, budget: Budget) -> "Sample":
         """It has the job's own widths and micro-batch if they fit. The run then reuses what is compiled."""
         shape = blueprint.architecture
-        no_dropout: dict[str, Any] = dict.fromkeys(FREE_OF_WEIGHTS, 0.0)
+        no_dropout: dict[str, Any] = dict.fromkeys(DROPOUT_KEYS, 0.0)
         shape = without_relu(shape.shrunk(max(min(shape.layers, BLOCKS), _fewest_blocks(shape, plan))))
         shape = replace(shape, vocab_size=min(shape.vocab_size, VOCABULARY), **no_dropout)
         assert config.data.seq_len

@@ -96,13 +96,16 @@ def scaling_keys(scaling: AnyScaling | None) -> Json:
     return keys
 
 
+def ropes_of(config: GPTConfig) -> list[RopeSpec | None]:
+    return [each.rope for each in attentions(config)]
+
+
 class RopeRule(Rule):
     """Fine-tuning may change RoPE, and then all of its keys are written anew."""
 
     def revise(self, json: Json, before: GPTConfig, config: GPTConfig) -> Json:
-        ropes = ([each.rope for each in attentions(c)] for c in (before, config))
         # Some parameters follow max_position_embeddings where they are left out.
-        if next(ropes) == next(ropes) and before.max_positions == config.max_positions:
+        if ropes_of(before) == ropes_of(config) and before.max_positions == config.max_positions:
             return json
         old = json.get("rope_scaling") or json.get("rope_parameters") or {}
         replaced = ("rope_scaling", "rope_parameters", ORIGINAL)

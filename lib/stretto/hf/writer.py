@@ -12,6 +12,7 @@ from stretto.errors import StrettoError
 from stretto.hf import files, tensor_files
 from stretto.hf.carried import Carried
 from stretto.hf.folder import publishing
+from stretto.hf.rope import ropes_of
 from stretto.hf.settings import Json
 from stretto.hf.tensors import ExportedTensors, Read
 from stretto.hf.wrappers import TEXT, ModelClass
@@ -56,7 +57,7 @@ def export(
         raise StrettoError(f"{out} holds the model that this adapter needs. Name another folder.")
     folders = [metadata] if isinstance(metadata, Path) else metadata
     original = _read_last(folders[:1], files.CONFIG)
-    if adapter and original and _ropes(config) != _ropes(ModelClass.read(original).config):
+    if adapter and original and ropes_of(config) != ropes_of(ModelClass.read(original).config):
         raise StrettoError(
             "This model's RoPE differs from its base's, and peft would use the base's. Export the merged "
             "model instead of an adapter."
@@ -93,10 +94,6 @@ def export(
         for source in folders:
             files.copy_files(source, files.PROCESSOR, folder)
         _drop_stale_template(folder)
-
-
-def _ropes(config: GPTConfig) -> list[object]:
-    return [layer.attention and layer.attention.rope for layer in config.all_layers()]
 
 
 def _wrapped_adapter(model: ModelClass) -> Json:

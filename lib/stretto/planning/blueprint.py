@@ -25,7 +25,6 @@ from stretto.planning.own_class import build_own, import_class
 from stretto.planning.vocabulary import NewRows, Vocabulary
 from stretto.runtime.signatures import signature_of
 
-FREE_OF_WEIGHTS = set(DROPOUT_KEYS)
 # The keywords by which a job configures the built-in model. A user's class accepts those that it can use.
 OPTIONS = frozenset({"slices", "wire", "recompute", "compiled", "fp8", "sparse_embedding"})
 _NAMING_KEYS = ("targets", "also_train", "tokens")
@@ -105,7 +104,7 @@ class Blueprint:
 
     @property
     def has_dropout(self) -> bool:
-        rates = [getattr(self.architecture, name) for name in FREE_OF_WEIGHTS]
+        rates = [getattr(self.architecture, name) for name in DROPOUT_KEYS]
         return any(rates) or bool(self.lora and self.lora.dropout)
 
     def keys(self) -> dict[str, Any]:
