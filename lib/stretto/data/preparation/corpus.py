@@ -19,7 +19,7 @@ from stretto.errors import StrettoError
 
 # Raise this with any change that gives some file other tokens. New runs then tokenise anew, while a stored
 # run still finds its entry under the number in its origin, provided that `Corpus.entry` stays as it is.
-RULES = 2
+RULES = 3
 
 
 def reading_keys(config: DataConfig) -> dict[str, Any]:
