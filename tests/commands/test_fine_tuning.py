@@ -13,11 +13,15 @@ import transformers
 from stretto import export, train
 from stretto.data import load_tokenizer
 from stretto.errors import StrettoError
+from stretto.hf import GPT
+from stretto.hf.config import read_config
+from stretto.inference.trained import Trained
 from stretto.nn import full_state_dict, materialize
 from stretto.nn.lora import Lora
 from stretto.planning.blueprint import Blueprint, tokenizer_of
 from tests.commands.jobs import QUIET, run
 from tests.data.helpers import small_tokenizer
+from tests.hf.models import CONFIGS
 from tests.ranks import DEVICE, assert_near
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word|save_embedding)")
@@ -105,6 +109,18 @@ def test_listed_layers_train_and_resume(tune, template):
     tune("run", *keys)
     assert "esum" in tune("run", *keys, "train.steps=2")
     assert "window=3 would have no effect" in tune("other", *keys, "model.window=3", refused=True)
+
+
+def test_gemma_gets_a_bos_token_that_its_tokenizer_does_not_add(tune, tmp_path, template):
+    base = tmp_path / "base"
+    GPT(read_config(CONFIGS["gemma3"] | {"vocab_size": 257})[1]).save_pretrained(base)
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(128))]
+    transformers.GemmaTokenizer(dict(zip(pieces, range(len(pieces)), strict=True))).save_pretrained(base)
+    assert load_tokenizer(base).encode_prompt("a") == [102]
+    (config,) = export.command.configs([f"model.pretrained={base}", f"out={tmp_path}/out"])
+    assert Trained.open(config).tokenizer.encode_prompt("a") == [2, 102]
+    tune("run", f"model.pretrained={base}", f"data.chat_template={template}")
+    assert transformers.AutoTokenizer.from_pretrained(exported(tmp_path / "run")).encode("a") == [2, 102]
 
 
 def test_a_token_for_images_that_the_model_lacks_does_not_grow_it(tmp_path):

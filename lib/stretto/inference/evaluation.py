@@ -37,7 +37,7 @@ def evaluate(config: EvaluateConfig) -> float:
 def _evaluate(config: EvaluateConfig, mesh: Mesh) -> float:
     trained = Trained.open(config, mesh.control)
     stored = trained.weights.info if isinstance(trained.weights, Saved) else {}
-    tokenizer = _tokenizer(trained, config.data, stored)
+    tokenizer = trained.suited(_tokenizer(trained, config.data, stored))
     rows = _rows(config.data, tokenizer, trained.blueprint.architecture.max_positions, stored)
     trained.blueprint.check_fits(tokenizer, rows.seq_len)
     loader = ModelLoader(trained, mesh, config.train, config.parallel, bool(config.train.compile))

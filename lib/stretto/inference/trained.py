@@ -47,4 +47,10 @@ class Trained:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.tokenizer_source)
+        return self.suited(load_tokenizer(self.tokenizer_source))
+
+    def suited(self, tokenizer: Tokenizer) -> Tokenizer:
+        """With the BOS token, if a pretrained model needs one. The tokenizer of a run has it already."""
+        if isinstance(self.weights, Pretrained) and self.weights.family.needs_bos:
+            tokenizer.require_start()
+        return tokenizer

@@ -224,6 +224,8 @@ def tokenizer_of(config: TrainConfig, stored: Blueprint | None = None) -> Tokeni
     data, base = config.data, _pretrained(config.model, stored)
     source = data.tokenizer or (base.tokenizer_source if base else None)
     tokenizer = load_tokenizer(source, data.chat_template, data.new_tokens)
+    if base and base.family.needs_bos:
+        tokenizer.require_start()
     closing_id = stored.closing_id if stored else None
     if base and not stored:
         is_foreign = False

@@ -41,6 +41,9 @@ class Tokenizer(ABC):
         """The rows that a pretrained model needs for it."""
         return self.vocab_size
 
+    def require_start(self) -> None:  # noqa: B027 (bytes have no BOS token)
+        """Start plain text with the BOS token, if there is one. That is saved with the tokenizer."""
+
     @property
     @abstractmethod
     def fingerprint(self) -> str:
@@ -175,11 +178,19 @@ class HubTokenizer(Tokenizer):
         self.backend.no_padding()
         self.vocab_size = max(wrapped.get_vocab().values()) + 1
         self.eos_id = wrapped.eos_token_id
+        self.end_text = str(wrapped.eos_token)
+        self.template = ChatTemplate(wrapped) if wrapped.chat_template else None
+        self._read_start()
+
+    def _read_start(self) -> None:
         probe = self.backend.encode("a")
         self.start_ids = probe.ids[: probe.special_tokens_mask.index(0)]
         self.start_text = "".join(map(self.backend.id_to_token, self.start_ids))
-        self.end_text = str(wrapped.eos_token)
-        self.template = ChatTemplate(wrapped) if wrapped.chat_template else None
+
+    def require_start(self) -> None:
+        if not self.start_ids and self.wrapped.bos_token_id is not None:
+            self.wrapped.add_bos_token = True
+            self._read_start()
 
     @property
     def closing_id(self) -> int | None:

@@ -25,6 +25,7 @@ class Family:
     transposed: bool = False  # the blocks' matrices are stored [in, out]
     qkv_by_head: bool = False  # fused rows go q, k, v of head 0, then q, k, v of head 1, ...
     known: tuple[str, ...] = ()  # keys that other families refuse, and this one reads or may ignore
+    needs_bos: bool = False  # it fails on text without a BOS token, though some of its tokenizers add none
 
     @property
     def embedding(self) -> str:

@@ -180,6 +180,7 @@ GEMMA2 = replace(
     rules=(Always({"norms": "both"}), Window(4096, AllButEvery(2)), Scores(cap=50.0), Rope()),
     fixed={**LLAMA.fixed, "zero_centered": True},
     modules=LLAMA.modules | POST_NORMS | {"feed_forward_norm": "pre_feedforward_layernorm"},
+    needs_bos=True,
 )
 
 GEMMA3 = replace(
