@@ -36,7 +36,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--rounds", type=int, help="runs of each job, taken in turns (2 for steps on a CPU, else 1)")
     add("--steps", type=int, help="timed steps in each run (4 on a CPU, 10 on a GPU)")
-    add("--rows", nargs="+", type=int, default=[1, 2], help="in a micro-batch, for overlap")
+    add("--rows", nargs="+", type=int, default=[1], help="in a step, which is one micro-batch")
     add("--slices", nargs="+", type=int, default=[2], help="besides 1, for overlap")
     add("--log", type=Path, default=Path("runs/families.log"), help="for the output of the steps' jobs")
     return parser.parse_args(arguments)

@@ -24,7 +24,7 @@ def report(models: Sequence[Model], options: argparse.Namespace) -> None:
     print(f"On {where}, in {'bf16' if gpu else 'fp32'}, with torch {torch.__version__}.\n")
     print(table(["Model", "Stretto, tokens/s", "transformers", "Stretto / transformers", "Peak GiB"], []))
     failed = False
-    for case in (model.case(options.device) for model in models):
+    for case in (model.case(options.device, rows) for model in models for rows in options.rows):
         case = replace(case, steps=options.steps or case.steps)
         rounds = options.rounds or (1 if gpu else 2)
         ours, theirs = records = list(race(case, contenders, rounds, options.log, preloaded=not gpu))
