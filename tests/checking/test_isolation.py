@@ -39,6 +39,8 @@ def on_triton(bench):
         "adamw.step_",
         "softmax.statistics",
         "softmax.gradient_",
+        "convolution.forward",
+        "convolution.backward",
         "int8.encode",
         "int8.decode",
         "int8.decode_sum",
