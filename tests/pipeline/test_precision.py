@@ -78,7 +78,7 @@ def test_fp8(ranks):
 
 @pytest.mark.parametrize("options", [{}, {"compiled": "aot_eager", "fp8": True}], ids=str)
 def test_a_step_reads_no_value_on_the_host(options):
-    """Meta tensors have none. The embedding's sparse gradient says that it is on a GPU."""
+    """Meta tensors have none. The sum of the embedding's gradient says that it is on a GPU."""
     mesh = Mesh(1, "meta")
     model = LanguageModel(
         replace(MODELS["llama"], layers=1), slices=4, device="meta", dtype=torch.bfloat16, **options
@@ -94,6 +94,7 @@ def test_a_step_reads_no_value_on_the_host(options):
         added.append((total is sums[model.embedding.weight], len(rows), rows.dtype))
         return put(total, indices, rows, accumulate)
 
-    with mock.patch.multiple(torch.Tensor, is_cuda=property(lambda x: x.is_sparse), index_put_=add_rows):
+    is_cuda = property(lambda x: x is sums[model.embedding.weight])
+    with mock.patch.multiple(torch.Tensor, is_cuda=is_cuda, index_put_=add_rows):
         pipeline.add_gradients([inputs], actions, queue, [0])
     assert added == [(True, len(slice), torch.float32) for slice in reversed(inputs.slices)]
