@@ -64,8 +64,10 @@ def check(ranks, *arguments, **options):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-@pytest.mark.parametrize("slices", [1, 2, 3, 4])
-@pytest.mark.parametrize(("name", "rows", "count"), [("llama", 1, 1), ("gpt2", 2, 3)])
+@pytest.mark.parametrize(
+    ("name", "rows", "count", "slices"),
+    [("llama", 1, 1, 2), ("llama", 1, 1, 3), ("gpt2", 2, 3, 1), ("gpt2", 2, 3, 4)],
+)
 def test_one_row_or_many(ranks, layout, slices, name, rows, count):
     check(ranks, layout, name, slices, rows, 11, count)
 

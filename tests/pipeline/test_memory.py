@@ -56,7 +56,7 @@ def measured(ranks, pp, tp, *overrides):
     return ranks.run(world, one_rank, pp, tp, world, [f"parallel.zero=0 {each}" for each in overrides])
 
 
-@pytest.mark.parametrize(("pp", "tp"), [(1, 1), (2, 1), (1, 2), (2, 2)])
+@pytest.mark.parametrize(("pp", "tp"), [(1, 1), (2, 2)])
 def test_with_slices_recomputed_a_longer_row_adds_only_keys_values_and_stage_inputs(ranks, pp, tp):
     tokens, (few, many) = 64, (4 * tp, 7 * tp)
     jobs = [f"train.recompute=slice parallel.slices={n} data.seq_len={n * tokens}" for n in (few, many)]

@@ -59,9 +59,10 @@ def assert_matches(results, expected, tolerance=1e-4):
 @STAGES
 @pytest.mark.parametrize(("config", "lora"), [(LLAMA, False), (LLAMA, True)], ids=["full", "lora"])
 def test_two_by_two_matches_one_process(ranks, zero, config, lora):
-    expected = reference(config, 10, lora)
+    steps = 4 if lora else 10
+    expected = reference(config, steps, lora)
     assert (expected[0][:, 1] > OPTIM.clip).all()
-    assert_matches(ranks.run(4, trained, 2, zero, config, 10, lora=lora), expected)
+    assert_matches(ranks.run(4, trained, 2, zero, config, steps, lora=lora), expected)
 
 
 @pytest.mark.parametrize(

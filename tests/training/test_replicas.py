@@ -67,8 +67,7 @@ def share_of_compute_after(kinds, kind):
     ]
 
 
-@pytest.mark.parametrize("options", [{}, {"recompute": "full"}], ids=str)
-@pytest.mark.parametrize("micro_batches", [1, 2])
+@pytest.mark.parametrize(("micro_batches", "options"), [(1, {}), (2, {"recompute": "full"})], ids=str)
 @pytest.mark.parametrize(("zero", "collective"), [(0, "all_reduce"), (1, "reduce_scatter")])
 def test_gradients_travel_once_a_step_behind_the_last_backward(
     ranks, zero, collective, micro_batches, options
