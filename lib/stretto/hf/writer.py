@@ -82,7 +82,7 @@ def export(
                 settings |= _wrapped_adapter(model)
             files.write_json(folder / files.ADAPTER_CONFIG, settings | {"base_model_name_or_path": base})
         else:
-            others = dict(carried.tensors) if carried else {}
+            others = carried.tensors if carried else {}
             text = ((model.name_beside(name, others), tensor) for name, tensor in tensors.merged())
             tensor_files.write_tensors(folder, chain(text, carried.exported(dtype) if carried else ()))
             files.write_json(folder / files.CONFIG, _model_config(model, tokenizer, dtype))

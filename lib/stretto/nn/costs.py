@@ -64,7 +64,7 @@ def _of_linear(layer: ParallelLinear, local: bool) -> Arithmetic:
 @_arithmetic.register
 def _of_qkv(layer: QKVParallelLinear, local: bool) -> Arithmetic:
     """Whichever sublayer has one is taken to attend with its results."""
-    heads = len(layer.dealt[layer.group.rank][0]) if local else layer.heads
+    heads = layer.local_heads[0] if local else layer.heads
     return _of_linear(layer, local)._replace(attention=2 * heads * layer.head_size, window=math.inf)
 
 

@@ -112,9 +112,7 @@ class Attention(nn.Module):
     def keys_and_values(self, name: str) -> Carried:
         """How this rank's keys and values travel from one layer to a later one."""
         qkv = self.qkv
-        return Carried(
-            name, (len(qkv.dealt[qkv.group.rank][1]), qkv.head_size), 2, qkv.kv_heads, attended=True
-        )
+        return Carried(name, (qkv.local_heads[1], qkv.head_size), 2, qkv.kv_heads, attended=True)
 
 
 @builtin

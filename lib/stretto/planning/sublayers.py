@@ -9,8 +9,7 @@ from typing import NamedTuple
 from stretto.models.config import GPTConfig
 from stretto.models.layer_spec import AttentionSpec, DeltaNetSpec, FeedForwardSpec, LayerSpec
 from stretto.nn.linear import deal_heads
-
-CHUNK = 64  # tokens that the delta rule takes at once
+from stretto.ops.delta_rule_cuda import CHUNK
 
 
 class Attending(NamedTuple):
